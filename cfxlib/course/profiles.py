@@ -1,0 +1,1 @@
+PROFILES = {"demo": 0}

@@ -1,0 +1,1 @@
+"""Photos, their geometry, and the data sets that hold them."""

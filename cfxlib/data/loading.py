@@ -1,0 +1,29 @@
+"""`load_dataset`: any supported layout from its folder."""
+
+from pathlib import Path
+
+from cfxlib.data.cub import load_cub
+from cfxlib.data.dataset import Dataset
+from cfxlib.data.dogs import load_dogs
+from cfxlib.data.folders import IMAGENET_LABELS, load_folders, load_imagenet
+from cfxlib.data.toybirds import load_toybirds
+from cfxlib.errors import CfxError
+
+
+def load_dataset(source: str | Path | Dataset = "toybirds") -> Dataset:
+    """`"toybirds"`, or a folder of CUB, Stanford Dogs, ImageNet validation or a folder a class."""
+    if isinstance(source, Dataset):
+        return source
+    if source == "toybirds":
+        return load_toybirds()
+    root = Path(source).expanduser()
+    if not root.is_dir():
+        raise CfxError(f"The data folder {source} does not exist.")
+    for cub in (root, root / "CUB_200_2011"):
+        if (cub / "images.txt").exists():
+            return load_cub(cub)
+    if (root / "train_list.mat").exists() or any(root.glob("StanfordExtra*.json")):
+        return load_dogs(root)
+    if (root / IMAGENET_LABELS).exists():
+        return load_imagenet(root)
+    return load_folders(root)

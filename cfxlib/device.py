@@ -1,0 +1,32 @@
+"""Where the networks run."""
+
+import os
+
+import torch
+
+from cfxlib.errors import CfxError
+
+
+def pick_device(device: str | torch.device | None = None) -> torch.device:
+    """`device`, else `$CFX_DEVICE`, else the first of CUDA, MPS and the CPU that is present."""
+    present = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available(),
+        "cpu": True,
+    }
+    usable = [name for name, is_present in present.items() if is_present]
+    name = str(device or os.environ.get("CFX_DEVICE") or usable[0])
+    if name.partition(":")[0] not in usable:
+        raise CfxError(f"No device {name!r} here. Choose from: {', '.join(usable)}.")
+    if name == "cuda" and "LOCAL_RANK" in os.environ:  # under torchrun, a GPU for each process
+        name = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
+    return torch.device(name)
+
+
+def half_precision(device: torch.device) -> torch.autocast:
+    """bfloat16 where the hardware has it, for work that rounding does not hurt."""
+    native = {
+        "cuda": torch.cuda.is_available() and torch.cuda.is_bf16_supported(False),
+        "cpu": torch.cpu._is_avx512_bf16_supported(),
+    }
+    return torch.autocast(device.type, torch.bfloat16, enabled=native.get(device.type, False))

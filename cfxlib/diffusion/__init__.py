@@ -1,0 +1,1 @@
+"""Counterfactuals that a guided diffusion model paints."""

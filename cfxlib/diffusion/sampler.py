@@ -1,0 +1,192 @@
+"""The one guided sampler. CoLa-DCE is LDCE with a mask on the classifier's gradient."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool2d, cosine_similarity, max_pool2d
+
+from cfxlib.cache import progress
+from cfxlib.data.photos import check_images, resized
+from cfxlib.diffusion.concepts import Concepts, class_gradient, select_concepts
+from cfxlib.diffusion.model import DiffusionModel
+from cfxlib.diffusion.settings import DiffusionSettings
+from cfxlib.models.classifier import Classifier
+from cfxlib.models.parts import objectness, patch_features
+
+Predictor = Callable[[Tensor, int], Tensor]  # the noise in these latents at this time
+
+NOT_FLIPPED = "the class did not change to the target"
+
+
+@dataclass(frozen=True, eq=False)
+class Painted:
+    """A batch of counterfactuals, on the CPU."""
+
+    originals: Tensor  # (N, 3, S, S)
+    images: Tensor  # (N, 3, S, S), in the 256 levels that a PNG holds
+    targets: Tensor  # (N,)
+    before: Tensor  # (N, classes) probabilities
+    after: Tensor
+    concepts: Concepts | None
+    frames: list[tuple[Tensor, Tensor]]  # each step's guess, and the target's probability
+    seconds: float
+
+    @property
+    def flipped(self) -> Tensor:
+        return self.after.argmax(1) == self.targets
+
+
+def timesteps(model: DiffusionModel, signal: float, steps: int) -> list[int]:
+    """Evenly spaced times, from where `signal` is left down to -1, the clean image."""
+    span = max(1, int((model.scheduler.alphas_cumprod >= signal).sum()))
+    offset, last = model.scheduler.config.steps_offset, len(model.scheduler.alphas_cumprod) - 1
+    times = {min(step * span // steps + offset, last) for step in range(steps)}
+    return [*sorted(times, reverse=True), -1]
+
+
+def clean_estimate(model: DiffusionModel, latents: Tensor, noise: Tensor, time: int) -> Tensor:
+    signal, config = model.signal(time), model.scheduler.config
+    clean = (latents - (1 - signal) ** 0.5 * noise) / signal**0.5
+    return (
+        clean.clamp(-config.clip_sample_range, config.clip_sample_range)
+        if config.clip_sample
+        else clean
+    )
+
+
+def with_noise(model: DiffusionModel, clean: Tensor, noise: Tensor, time: int) -> Tensor:
+    return model.signal(time) ** 0.5 * clean + (1 - model.signal(time)) ** 0.5 * noise
+
+
+@torch.no_grad()
+def ddim(
+    model: DiffusionModel, latents: Tensor, times: Sequence[int], predict: Predictor
+) -> Tensor:
+    """Deterministic DDIM along `times`: falling times denoise, rising ones invert."""
+    for now, then in progress(list(pairwise(times)), "denoising"):
+        noise = predict(latents, max(now, 0))
+        latents = with_noise(model, clean_estimate(model, latents, noise, now), noise, then)
+    return latents
+
+
+def consensus(push: Tensor, delta: Tensor, angle: float) -> Tensor:
+    """Zero `push` at each position where its angle to `delta`, across channels, is too wide."""
+    # Gradients can be too small for `cosine_similarity`'s epsilon.
+    agrees = cosine_similarity(unit(push), unit(delta), dim=1) >= math.cos(math.radians(angle))
+    return push if angle >= 180 else push * agrees[:, None]
+
+
+def norm(batch: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(batch, dim=(1, 2, 3), keepdim=True)
+
+
+def unit(batch: Tensor) -> Tensor:
+    return batch / norm(batch).clamp(min=1e-30)
+
+
+def seeded_noise(shape: Sequence[int], seeds: Sequence[int]) -> Tensor:
+    """One draw for each seed, so that an image's result does not depend on its batch."""
+    return torch.stack(
+        [torch.randn(*shape, generator=torch.Generator().manual_seed(s)) for s in seeds]
+    )
+
+
+@torch.no_grad()
+def paint(
+    model: DiffusionModel,
+    clf: Classifier,
+    images: Tensor,
+    targets: Sequence[int],
+    settings: DiffusionSettings,
+    seeds: Sequence[int] | None = None,
+    keep_frames: bool = False,
+) -> Painted:
+    """Change `images` (N, 3, S, S) in [0, 1] until the classifier sees the `targets`."""
+    check_images(images)
+    wanted = model.conditions(clf.classes, list(targets))
+    no_class = model.conditions(clf.classes, [None] * len(images))
+    images, labels = images.to(model.device), torch.tensor(targets, device=clf.device)
+    region = _object_region(images) if settings.keep_background else None
+
+    started = time.perf_counter()
+    concepts, frames = None, []
+    if settings.k or settings.concepts:
+        choice = (settings.k, settings.spatial, settings.layer, settings.concepts)
+        concepts = select_concepts(clf, images, labels, *choice)
+    original = model.encode(images)
+
+    def decode(latents: Tensor) -> Tensor:
+        return resized(model.decode(latents, settings.small_decoder), images.shape[-1])
+
+    unchanged = decode(original) if settings.keep_detail else images
+
+    def render(latents: Tensor) -> Tensor:
+        change = decode(latents) - unchanged
+        return (images + (change if region is None else change * region)).clamp(0, 1)
+
+    def guided(latents: Tensor, now: int) -> Tensor:
+        with torch.enable_grad():
+            latents = latents.detach().requires_grad_()
+            free = model.noise(latents, now, no_class)
+            if not settings.scale:
+                return free.detach()
+            guess = render(clean_estimate(model, latents, free, now))
+        delta = model.noise(latents, now, wanted) - free
+        limits = concepts if now >= settings.lift_below else None
+        in_pixels, probability = class_gradient(clf, guess, labels, limits)
+        towards = torch.autograd.grad(guess, latents, in_pixels, retain_graph=True)[0]
+        push = settings.class_weight * unit(consensus(-towards, delta, settings.angle))
+        push *= (probability <= settings.stop_at).view(-1, 1, 1, 1)
+        if settings.distance_weight:
+            away = torch.autograd.grad(guess, latents, (guess - images).sign())[0]
+            push += settings.distance_weight * unit(away)
+        if keep_frames:
+            frames.append((guess.detach().cpu(), probability.cpu()))
+        return free + settings.scale * norm(delta) * push
+
+    times = timesteps(model, settings.signal, settings.steps)
+    if settings.start == "inversion":
+        noisy = ddim(model, original, times[::-1], lambda z, now: model.noise(z, now, no_class))
+    else:
+        noise = seeded_noise(original.shape[1:], seeds or range(len(images)))
+        noisy = with_noise(model, original, noise.to(original), times[0])
+    result = render(ddim(model, noisy, times, guided)).mul(255).round() / 255
+    before, after = (clf(batch).softmax(1).cpu() for batch in (images, result))
+    seconds = time.perf_counter() - started
+    return Painted(
+        images.cpu(), result.cpu(), labels.cpu(), before, after, concepts, frames, seconds
+    )
+
+
+def _object_region(images: Tensor) -> Tensor:
+    """(N, 1, S, S) in [0, 1]: the object and a soft margin, into which a part may grow."""
+    inside = objectness(*patch_features(images.cpu(), images.device))[:, None]
+    grown = max_pool2d(resized(inside, 2 * inside.shape[-1]), 3, 1, 1)
+    return resized(avg_pool2d(grown, 3, 1, 1, count_include_pad=False), images.shape[-1])
+
+
+@torch.no_grad()
+def generate(
+    model: DiffusionModel,
+    labels: Sequence[int],
+    steps: int = 30,
+    guidance: float = 3.0,
+    seed: int = 0,
+) -> Tensor:
+    """New images of a trained model's own classes, by classifier-free guidance from pure noise."""
+    wanted, no_class = (model.conditions(model.classes, c) for c in (labels, [None] * len(labels)))
+
+    def predict(latents: Tensor, now: int) -> Tensor:
+        return model.noise(latents, now, no_class).lerp(model.noise(latents, now, wanted), guidance)
+
+    config = model.denoiser.config
+    shape = (config.in_channels, config.sample_size, config.sample_size)
+    noise = seeded_noise(shape, range(seed, seed + len(labels))).to(model.device)
+    return (
+        model.decode(ddim(model, noise, timesteps(model, 0.004, steps), predict)).clamp(0, 1).cpu()
+    )

@@ -1,0 +1,68 @@
+"""LDCE and CoLa-DCE as settings of the one sampler."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from cfxlib.errors import CfxError, unknown
+from cfxlib.settings import Settings
+
+
+@dataclass(frozen=True)
+class DiffusionSettings(Settings):
+    """The defaults are LDCE's for its class-conditional model."""
+
+    steps: int = 191
+    signal: float = 0.26  # the cumulative alpha to start from: lower forgets more of the photo
+    start: Literal["noise", "inversion"] = "noise"
+    scale: float = 3.0
+    class_weight: float = 2.3
+    distance_weight: float = 0.3
+    angle: float = 45.0  # of the consensus filter, in degrees
+    k: int = 0  # concepts that may change; 0 leaves all of them free
+    concepts: tuple[int, ...] = ()  # the user's own channels, in place of the top k
+    layer: str = ""  # where concepts are read; empty is the paper's choice for the network
+    spatial: float = 0.0  # a concept acts where its gradient reaches this share of its peak
+    lift_below: int = 0  # the timestep under which every concept is free again
+    targets: Literal["given", "wordnet", "activation", "attribution"] = "given"
+    small_decoder: bool = False
+    keep_detail: bool = False  # add the change to the photo, so the autoencoder blurs nothing
+    keep_background: bool = False
+    stop_at: float = 1.0  # guidance rests while the target's probability is above this
+
+    SHARES = ("signal", "spatial", "stop_at")
+    POSITIVE = ("steps", "angle", "stop_at")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        listed = self.concepts if hasattr(self.concepts, "__iter__") else [self.concepts]
+        if not all(hasattr(channel, "__index__") for channel in listed):
+            raise CfxError(f"concepts must be channel numbers, not {self.concepts!r}.")
+        object.__setattr__(self, "concepts", tuple(map(int, listed)))  # type: ignore[arg-type]
+
+
+DIFFUSION_METHODS = ("ldce", "cola-dce")
+LDCE = DiffusionSettings()
+TEXT = {"signal": 0.45, "class_weight": 3.95, "distance_weight": 1.2, "angle": 50.0}
+CONCEPTS = {"k": 20, "spatial": 0.4}
+FAST = replace(
+    LDCE,
+    steps=16,
+    start="inversion",
+    angle=60.0,
+    distance_weight=0.0,
+    small_decoder=True,
+    keep_detail=True,
+    keep_background=True,
+)
+
+
+def diffusion_settings(method: str, sampler: str = "fast", text: bool = False) -> DiffusionSettings:
+    """A method's settings with the `"fast"` sampler or the `"paper"` one."""
+    if sampler not in ("fast", "paper"):
+        raise unknown("sampler", sampler, ("fast", "paper"))
+    settings = FAST if sampler == "fast" else LDCE.changed(**TEXT) if text else LDCE
+    if method == "cola-dce":
+        settings = settings.changed(**CONCEPTS)
+        if sampler == "paper":
+            settings = settings.changed(distance_weight=0.01, lift_below=50)
+    return settings

@@ -1,0 +1,1 @@
+"""Queries, metrics, resumable runs and their tables."""

@@ -1,0 +1,1 @@
+"""Classifiers split into features and head, and the helper networks."""

@@ -1,0 +1,60 @@
+"""Self-supervised patch features: which patches show the same part, and which show the object."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from cfxlib.cache import cached_rows
+from cfxlib.data.photos import resized
+from cfxlib.models.classifier import IMAGENET_MEAN, IMAGENET_STD
+from cfxlib.models.hub import fetching
+
+DINO = "facebook/dinov2-small"
+SIDE, PATCH = 14, 14  # patches along a side, and pixels along a patch
+
+
+def patch_features(images: Iterable[Tensor], device: torch.device) -> tuple[Tensor, Tensor]:
+    """DINOv2's patches (N, D, 14, 14), and the class token's attention to them (N, 14, 14)."""
+
+    def compute(batch: list[Tensor]) -> Tensor:
+        mean, std = torch.tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
+        inputs = (resized(torch.stack(batch), SIDE * PATCH) - mean) / std
+        output = _dino(device)(inputs.to(device), output_attentions=True)
+        attention = output.attentions[-1][:, :, 0, 1:].mean(1)
+        patches = torch.cat([output.last_hidden_state[:, 1:], attention[..., None]], 2)
+        return patches.mT.unflatten(2, (SIDE, SIDE))
+
+    rows = torch.stack(list(cached_rows("patches", DINO, images, lambda x: [x], compute)))
+    return rows[:, :-1].to(device), rows[:, -1].to(device)
+
+
+@cache
+def _dino(device: torch.device) -> Any:
+    from transformers import Dinov2Model
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
+    with fetching(DINO):
+        model: Any = Dinov2Model.from_pretrained(DINO, attn_implementation="eager")
+    return model.to(device).eval()
+
+
+def objectness(patches: Tensor, attention: Tensor) -> Tensor:
+    """How likely each patch is to show the object, (N, 14, 14), with no prompt and no fitting.
+
+    Two clusters in each photo: one starts from the patches that the class token attends to,
+    the other from the rest of the border.
+    """
+    unit = normalize(patches.flatten(2), dim=1)  # (N, D, patches)
+    # A few patches draw far more attention than their content earns; ranks are blind to that.
+    rank = attention.flatten(1).argsort(1).argsort(1) / (SIDE * SIDE)
+    border = torch.nn.functional.pad(rank.new_zeros(SIDE - 2, SIDE - 2), (1, 1, 1, 1), value=1)
+    inside, outside = (rank > 0.85).float(), border.flatten() * (rank < 0.6)
+    for _ in range(3):
+        centres = normalize(unit @ torch.stack([inside, outside], 2), dim=1)  # (N, D, 2)
+        inside, outside = (unit.mT @ centres / 0.05).softmax(2).unbind(2)
+    return inside.unflatten(1, (SIDE, SIDE))

@@ -1,0 +1,1 @@
+"""Figures. Each function returns a Matplotlib figure that pyplot does not hold on to."""

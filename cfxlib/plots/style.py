@@ -1,0 +1,118 @@
+"""The look that all figures share, and sheets of pictures."""
+
+import base64
+import html
+import io
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from cfxlib.data.photos import open_photo, resized
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+SOURCE, TARGET = PALETTE[:2]
+
+# Names come from users, so a `$` in one must not start a formula.
+styled = matplotlib.rc_context(
+    {
+        "text.parse_math": False,
+        "font.size": 10,
+        "axes.titlesize": 10,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "axes.prop_cycle": matplotlib.cycler(color=PALETTE),
+        "legend.frameon": False,
+    }
+)
+
+
+def styled_figure(width: float, height: float) -> Figure:
+    return Figure(figsize=(width, height), dpi=110, layout="constrained")
+
+
+def short(name: str) -> str:
+    """A class's first name: ImageNet's come with their synonyms."""
+    return name.split(",")[0]
+
+
+def picture(ax: Axes, image: Tensor, title: str = "", wrap: int = 26) -> None:
+    ax.imshow(image.detach().cpu().permute(1, 2, 0).clamp(0, 1))
+    ax.set_title("\n".join(textwrap.fill(line, wrap) for line in title.splitlines()))
+    ax.set_xticks([])
+    ax.set_yticks([])
+    ax.spines[:].set_visible(False)
+
+
+def overlay(image: Tensor, heat: Tensor, top: float | None = None) -> Tensor:
+    """A map, or flat cells of one, in colour over a grey image. Brighter is higher."""
+    heat = heat.detach().cpu().float()
+    heat = heat.unflatten(0, (int(len(heat) ** 0.5), -1)) if heat.ndim == 1 else heat
+    level = heat.clamp(min=0) / (top or float(heat.max().clamp(min=1e-12)))
+    level = torch.nn.functional.interpolate(level[None, None], image.shape[1:])[0, 0]
+    colours = torch.from_numpy(matplotlib.colormaps["inferno"](level.numpy())[..., :3])
+    return 0.65 * colours.permute(2, 0, 1).float() + 0.35 * image.mean(0)
+
+
+def spotlight(image: Tensor, where: Tensor, smooth: bool = False) -> Tensor:
+    """The image faded out, except `where` a map, or flat cells of one, is 1."""
+    where = where.detach().cpu().float()
+    where = where.unflatten(0, (int(len(where) ** 0.5), -1)) if where.ndim == 1 else where
+    grow = resized if smooth else torch.nn.functional.interpolate
+    return (0.75 + 0.25 * image.mean(0)).lerp(image, grow(where[None, None], image.shape[-1])[0])
+
+
+@styled
+def sheet(
+    rows: Sequence[Sequence[Tensor] | Tensor],
+    titles: Sequence[str] = (),
+    row_names: Sequence[str] = (),
+    width: float = 9.0,
+) -> Figure:
+    """Rows of pictures. `titles` run along the first row, and on into the next ones."""
+    columns = max(map(len, rows))
+    side, wrap = min(2.4, width / columns), max(12, int(11 * min(2.4, width / columns)))
+    titled_rows = -(-len(titles) // columns)
+    figure = styled_figure(side * columns, side * len(rows) + 0.35 * titled_rows)
+    axes: Any = figure.subplots(len(rows), columns, squeeze=False)
+    names = iter(titles)
+    for row, images in zip(axes, rows, strict=True):
+        for ax, image in zip(row, images, strict=False):
+            picture(ax, image, next(names, ""), wrap)
+        for ax in row[len(images) :]:
+            ax.set_axis_off()
+    for row, name in zip(axes, row_names, strict=False):
+        row[0].set_ylabel(textwrap.fill(name, wrap))
+    return figure
+
+
+@styled
+def png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", metadata={"Software": None})
+    return buffer.getvalue()
+
+
+def player(frames: Sequence[Tensor], labels: Sequence[str], control: str) -> str:
+    """HTML with a slider over the frames, which needs no kernel and no network."""
+    slides = []
+    for number, (frame, label) in enumerate(zip(frames, labels, strict=True)):
+        buffer = io.BytesIO()
+        open_photo(frame.clamp(0, 1)).save(buffer, "JPEG", quality=92)
+        source, text = base64.b64encode(buffer.getvalue()).decode(), html.escape(label)
+        slides.append(
+            f'<div class="cfx-frame"{" hidden" * (number > 0)}><img style="width:100%" alt="{text}" '
+            f'src="data:image/jpeg;base64,{source}"><p style="min-height:3em">{text}</p></div>'
+        )
+    show = "this.closest('.cfx-player').querySelectorAll('.cfx-frame').forEach((f,i)=>f.hidden=i!=this.value)"
+    return (
+        f'<div class="cfx-player" style="max-width:560px;margin:auto">{"".join(slides)}'
+        f'<label style="display:flex;gap:1em">{html.escape(control)} <input type="range" min="0" '
+        f'max="{len(slides) - 1}" value="0" style="flex:1" oninput="{show}"></label></div>'
+    )

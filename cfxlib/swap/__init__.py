@@ -1,0 +1,1 @@
+"""Counterfactuals that swap feature cells in from other photos."""

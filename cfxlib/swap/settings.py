@@ -1,0 +1,47 @@
+"""Every swap method as a setting of the one search."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from cfxlib.settings import Settings
+
+
+@dataclass(frozen=True)
+class SwapSettings(Settings):
+    """The defaults are Goyal's method. Equation numbers are WSAE-Net's."""
+
+    max_distractors: int = 1
+    choose: Literal["search", "scout", "dervakos"] = "search"
+    # "sam" is prompted by keypoints where a photo has them; "sam-auto" never is.
+    mask: Literal["none", "sam", "sam-auto", "dino", "true"] = "none"
+    cover: float = 0.3  # the share of a cell that the mask must cover
+    sam_weights: str = "facebook/sam-vit-base"
+    sam_size: int = 224
+    weighted_map: bool = False  # Eq. 3, 4
+    sequence: bool = False  # Eq. 6 to 8; ranks by the weighted map
+    selection: bool = True  # Eq. 9
+    t: float = 0.5
+    distractor_mask: bool = True
+    distractor_map: bool = False
+    distractor_sequence: bool = False
+    similarity: Literal["none", "dino", "own"] = "none"  # Eq. 10
+    weight: float = 0.4  # lambda in Eq. 12
+    temperature: float = 0.1
+    u: float = 0.2
+    shortlist: int = 0  # pairs scored for each edit; 0 is the exact search
+    max_edits: int = 0  # 0 is no limit
+
+    SHARES = ("cover", "t", "u")
+    POSITIVE = ("max_distractors", "temperature", "t", "u")
+
+
+GOYAL = SwapSettings()
+VANDENHENDE = replace(GOYAL, max_distractors=20, similarity="dino")
+SWAP_METHODS = {
+    "goyal": GOYAL,
+    "vandenhende": VANDENHENDE,
+    "scout": replace(GOYAL, choose="scout", max_edits=1),
+    "dervakos": replace(GOYAL, choose="dervakos", max_distractors=20),
+    "wsae": replace(VANDENHENDE, weight=0.1, mask="sam", weighted_map=True, sequence=True),
+    "partswap": replace(VANDENHENDE, mask="dino", shortlist=64),
+}
