@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from cfxlib.explaining import explain
     from cfxlib.models.fitting import fit_head
     from cfxlib.models.loading import load_classifier
+    from cfxlib.surveying import survey
     from cfxlib.swap.search import search_edits
 
 __version__ = "0.1.0"
@@ -25,6 +26,7 @@ __all__ = [
     "load_dataset",
     "load_diffusion",
     "search_edits",
+    "survey",
 ]
 
 # PyTorch takes seconds to import, and `cfx --help` should not wait for it.
@@ -38,6 +40,7 @@ _HOMES = {
     "load_dataset": "data.loading",
     "load_diffusion": "diffusion.model",
     "search_edits": "swap.search",
+    "survey": "surveying",
 }
 
 

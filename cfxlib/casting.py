@@ -82,7 +82,7 @@ def cast(
     wanted = None if target is None else clf.class_index(target)
     if isinstance(photo, Tensor) and photo.ndim == 4 and len(photo) == 1:
         photo = photo[0]
-    given = [] if distractors is None else _flatten(distractors)
+    given = [] if distractors is None else flatten(distractors)
     if len(given) > MAX_DISTRACTORS:
         raise CfxError(f"{len(given)} distractors are over the limit of {MAX_DISTRACTORS}.")
     if needs_distractors and not given and data is None:
@@ -152,7 +152,7 @@ def name_of(subject: Subject) -> str | None:
     return str(subject) if isinstance(subject, str | Path) else None
 
 
-def _flatten(distractors: Subject | Iterable[Subject]) -> list[Subject]:
+def flatten(distractors: Subject | Iterable[Subject]) -> list[Subject]:
     if isinstance(distractors, Sample):
         return [distractors]
     if isinstance(distractors, Photo):
@@ -161,7 +161,7 @@ def _flatten(distractors: Subject | Iterable[Subject]) -> list[Subject]:
         raise CfxError(
             f"Distractors are paths, Pillow images or tensors, not {type(distractors).__name__}."
         )
-    return [subject for item in distractors for subject in _flatten(item)]
+    return [subject for item in distractors for subject in flatten(item)]
 
 
 def _true_label(photo: Subject, data: Dataset) -> int | None:

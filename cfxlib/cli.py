@@ -1,7 +1,6 @@
 """The `cfx` command. Each subcommand imports its own code, so that `--help` answers at once."""
 
 import argparse
-import ast
 import json
 import logging
 import os
@@ -15,6 +14,7 @@ from cfxlib import __version__
 from cfxlib.course.profiles import PROFILES
 from cfxlib.errors import CfxError, refuse_to_overwrite
 from cfxlib.methods import FILES, METHODS, default_model, method_settings
+from cfxlib.settings import literal
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -114,14 +114,6 @@ def _method_arguments(args: argparse.Namespace) -> dict[str, Any]:
     return {"model": clf, **shared, **changes}
 
 
-def literal(text: str) -> Any:
-    """A number, list or truth value as Python reads it; anything else stays text."""
-    try:
-        return ast.literal_eval({"true": "True", "false": "False"}.get(text.lower(), text))
-    except (ValueError, SyntaxError):
-        return text
-
-
 def explain(args: argparse.Namespace) -> None:
     """Show what in a photo would have to change for the model to say another class."""
     refuse_to_overwrite(args.out, () if args.overwrite else FILES)
@@ -175,17 +167,22 @@ def init(args: argparse.Namespace) -> None:
     print(f"The course is in {lay_out(args.folder)}. Run `cfx book` there.")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+def guarded(work: Callable[[], object]) -> int:
+    """Run a command. A problem that the user can mend gets one line and a non-zero status."""
     quiet_libraries()
     try:
-        args.run(args)
+        work()
     except (CfxError, OSError, UnicodeError) as error:
         print("cfx:", " ".join(str(error).split()), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    return guarded(lambda: args.run(args))
 
 
 def quiet_libraries() -> None:

@@ -1,6 +1,7 @@
 """Where the networks run."""
 
 import os
+import platform
 
 import torch
 
@@ -30,3 +31,11 @@ def half_precision(device: torch.device) -> torch.autocast:
         "cpu": torch.cpu._is_avx512_bf16_supported(),
     }
     return torch.autocast(device.type, torch.bfloat16, enabled=native.get(device.type, False))
+
+
+def describe_hardware(device: torch.device) -> str:
+    """What a measurement ran on."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads, kind = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
+    return f"{platform.machine()} {device.type.upper()} ({kind}), {threads} thread{'s' * (threads > 1)}"

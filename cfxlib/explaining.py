@@ -14,6 +14,7 @@ from cfxlib.casting import Cast, Subject, cast, class_folders, name_of
 from cfxlib.data.dataset import Dataset
 from cfxlib.data.loading import load_dataset
 from cfxlib.data.photos import open_photo
+from cfxlib.data.toybirds import load_toybirds
 from cfxlib.diffusion.relevance import References
 from cfxlib.diffusion.settings import DiffusionSettings
 from cfxlib.diffusion.targets import choose_target
@@ -110,7 +111,7 @@ def explain(
     if photo is None and distractors is not None:
         raise CfxError("Give the photo to explain as well as its distractors.")
     if data is None and photo is None:
-        data = "toybirds"
+        data = load_toybirds(train=20, test=10)  # few, so that a first run is short
     clf = (
         model
         if isinstance(model, Classifier)

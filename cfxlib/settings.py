@@ -1,5 +1,6 @@
 """What the settings of both families share: they are checked, and can be changed by name."""
 
+import ast
 import math
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal, Self, get_args, get_origin
@@ -42,3 +43,11 @@ class Settings:
         for name in changes.keys() - names:
             raise unknown("setting", name, names)
         return replace(self, **changes)
+
+
+def literal(text: str) -> Any:
+    """A number, list or truth value as Python reads it; anything else stays text."""
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text.lower(), text))
+    except (ValueError, SyntaxError):
+        return text

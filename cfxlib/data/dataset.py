@@ -1,6 +1,7 @@
 """What every data set gives: samples, each of which can be viewed through a geometry."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -94,3 +95,17 @@ class Dataset:
     @property
     def test(self) -> list[Sample]:
         return [sample for sample in self.samples if not sample.train]
+
+    def subset(self, labels: Sequence[int]) -> "Dataset":
+        """These classes alone, numbered anew in this order."""
+
+        def kept(names: tuple[str, ...]) -> tuple[str, ...]:
+            return names and tuple(names[label] for label in labels)
+
+        samples = tuple(
+            replace(s, label=labels.index(s.label)) for s in self.samples if s.label in labels
+        )
+        name = f"{self.name.split(',')[0]}, {len(labels)} species"
+        return Dataset(
+            name, kept(self.classes), samples, self.parts, kept(self.groups), kept(self.wordnet_ids)
+        )

@@ -81,6 +81,14 @@ def consensus(push: Tensor, delta: Tensor, angle: float) -> Tensor:
     return push if angle >= 180 else push * agrees[:, None]
 
 
+def focused(push: Tensor, delta: Tensor, focus: float, lean: float) -> Tensor:
+    """`push`, stronger where `delta` is, and closer to its projection on `delta` by `lean`."""
+    strength = unit(delta).norm(dim=1, keepdim=True)
+    direction = unit(delta) / strength.clamp(min=1e-30)
+    along = (push * direction).sum(1, keepdim=True) * direction
+    return push.lerp(along, lean) * strength**focus
+
+
 def norm(batch: Tensor) -> Tensor:
     return torch.linalg.vector_norm(batch, dim=(1, 2, 3), keepdim=True)
 
@@ -140,7 +148,8 @@ def paint(
         limits = concepts if now >= settings.lift_below else None
         in_pixels, probability = class_gradient(clf, guess, labels, limits)
         towards = torch.autograd.grad(guess, latents, in_pixels, retain_graph=True)[0]
-        push = settings.class_weight * unit(consensus(-towards, delta, settings.angle))
+        agreed = consensus(-towards, delta, settings.angle)
+        push = settings.class_weight * unit(focused(agreed, delta, settings.focus, settings.lean))
         push *= (probability <= settings.stop_at).view(-1, 1, 1, 1)
         if settings.distance_weight:
             away = torch.autograd.grad(guess, latents, (guess - images).sign())[0]

@@ -18,6 +18,8 @@ class DiffusionSettings(Settings):
     class_weight: float = 2.3
     distance_weight: float = 0.3
     angle: float = 45.0  # of the consensus filter, in degrees
+    focus: float = 0.0  # weights each position by this power of the denoiser's own class signal
+    lean: float = 0.0  # the share of the gradient's part across that signal that is dropped
     k: int = 0  # concepts that may change; 0 leaves all of them free
     concepts: tuple[int, ...] = ()  # the user's own channels, in place of the top k
     layer: str = ""  # where concepts are read; empty is the paper's choice for the network
@@ -29,7 +31,7 @@ class DiffusionSettings(Settings):
     keep_background: bool = False
     stop_at: float = 1.0  # guidance rests while the target's probability is above this
 
-    SHARES = ("signal", "spatial", "stop_at")
+    SHARES = ("signal", "lean", "spatial", "stop_at")
     POSITIVE = ("steps", "angle", "stop_at")
 
     def __post_init__(self) -> None:

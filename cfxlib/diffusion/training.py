@@ -31,12 +31,12 @@ class Recipe:
     size: int = 128
     autoencoder: str | None = "stabilityai/sd-vae-ft-mse"
     autoencoder_steps: int = 4000
-    steps: int = 6000
+    steps: int = 4500
     batch_size: int = 32
     width: int = 64
 
 
-TOYBIRDS_RECIPE = Recipe(size=96, autoencoder=None, autoencoder_steps=6000, steps=9000)
+TOYBIRDS_RECIPE = Recipe(size=96, autoencoder=None, autoencoder_steps=6000, steps=6000)
 
 
 def train_diffusion(

@@ -68,6 +68,7 @@ METRICS: dict[str, Callable[[Record], list[float]]] = {
     "edits": lambda r: [len(r["edits"])] if r["flipped"] and "edits" in r else [],
     "apd": _field("apd", flipped_only=True),
     "probability": _field("probability", flipped_only=True),
+    "pairs": _field("pairs"),
     "candidates": _field("candidates"),
     "pixel_flip_rate": _field("pixel_flip", flipped_only=True),
     "confidence": lambda r: [r["probability"]] if "l1" in r else [],

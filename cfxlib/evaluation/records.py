@@ -47,6 +47,7 @@ def swap_record(clf: Classifier, query: Query, settings: SwapSettings) -> Record
         "start_probability": search.target_probability,
         "probability": probability,
         "apd": (probability - search.target_probability) / max(1, len(edits)),  # Eq. 13
+        "pairs": int(made.allowed.sum()),
         "candidates": search.candidates,
         "pixel_flip": int(clf(composite[None]).argmax()) == query.target,
         "notes": made.notes,

@@ -18,6 +18,7 @@ from cfxlib.cache import digest, progress
 from cfxlib.data.dataset import Dataset
 from cfxlib.data.loading import load_dataset
 from cfxlib.data.photos import Geometry
+from cfxlib.data.toybirds import SPECIES
 from cfxlib.diffusion.relevance import References
 from cfxlib.diffusion.settings import DiffusionSettings
 from cfxlib.errors import CfxError
@@ -72,9 +73,7 @@ def evaluate(
         painter = load_diffusion(diffusion, clf.device)
         painter.conditions(clf.classes, [query.target for query in queries[:1]])
         settings = method_settings(method, text=painter.text is not None, **changes)
-        second = classifier_for(
-            judge or ("resnet18" if "resnet50" in clf.name else "resnet50"), data
-        )
+        second = classifier_for(judge or default_judge(clf, data), data)
         if second.key() == clf.key():
             raise CfxError("The judge must be another network than the one explained.")
         models |= {"diffusion": painter.key, "judge": f"{second.name} {second.key(whole=True)}"}
@@ -113,6 +112,13 @@ def evaluate(
                 summary |= realism(*run_features(run, clf, queries))
             run.write("summary.json", {**summary, **identity, "model": clf.name})
     return run
+
+
+def default_judge(clf: Classifier, data: Dataset) -> str | Path:
+    """For toybirds a MobileNet trained on them, since frozen ResNets confuse the look-alikes."""
+    if data.classes == tuple(SPECIES):
+        return Path(__file__).with_name("toybirds_judge")
+    return "resnet18" if "resnet50" in clf.name else "resnet50"
 
 
 def run_features(

@@ -14,21 +14,34 @@ from cfxlib.models.classifier import IMAGENET_MEAN, IMAGENET_STD
 from cfxlib.models.hub import fetching
 
 DINO = "facebook/dinov2-small"
-SIDE, PATCH = 14, 14  # patches along a side, and pixels along a patch
+PATCH = 14  # pixels along a patch
+SIDE, FINE_SIDE = 14, 21  # patches along an image: 2 and 3 to each of 7 cells
 
 
-def patch_features(images: Iterable[Tensor], device: torch.device) -> tuple[Tensor, Tensor]:
-    """DINOv2's patches (N, D, 14, 14), and the class token's attention to them (N, 14, 14)."""
+def patch_features(
+    images: Iterable[Tensor], device: torch.device, side: int = SIDE
+) -> tuple[Tensor, Tensor]:
+    """DINOv2's patches (N, D, side, side), and the class token's attention to each."""
 
     def compute(batch: list[Tensor]) -> Tensor:
         mean, std = torch.tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
-        inputs = (resized(torch.stack(batch), SIDE * PATCH) - mean) / std
+        inputs = (resized(torch.stack(batch), side * PATCH) - mean) / std
         output = _dino(device)(inputs.to(device), output_attentions=True)
         attention = output.attentions[-1][:, :, 0, 1:].mean(1)
         patches = torch.cat([output.last_hidden_state[:, 1:], attention[..., None]], 2)
-        return patches.mT.unflatten(2, (SIDE, SIDE))
+        return patches.mT.unflatten(2, (side, side))
 
-    rows = torch.stack(list(cached_rows("patches", DINO, images, lambda x: [x], compute)))
+    rows = torch.stack(
+        list(
+            cached_rows(
+                "patches",
+                DINO if side == SIDE else f"{DINO} {side}",
+                images,
+                lambda x: [x],
+                compute,
+            )
+        )
+    )
     return rows[:, :-1].to(device), rows[:, -1].to(device)
 
 
@@ -44,17 +57,17 @@ def _dino(device: torch.device) -> Any:
 
 
 def objectness(patches: Tensor, attention: Tensor) -> Tensor:
-    """How likely each patch is to show the object, (N, 14, 14), with no prompt and no fitting.
+    """How likely each patch is to show the object, (N, side, side), with no prompt and no fitting.
 
     Two clusters in each photo: one starts from the patches that the class token attends to,
     the other from the rest of the border.
     """
-    unit = normalize(patches.flatten(2), dim=1)  # (N, D, patches)
+    side, unit = patches.shape[-1], normalize(patches.flatten(2), dim=1)  # (N, D, patches)
     # A few patches draw far more attention than their content earns; ranks are blind to that.
-    rank = attention.flatten(1).argsort(1).argsort(1) / (SIDE * SIDE)
-    border = torch.nn.functional.pad(rank.new_zeros(SIDE - 2, SIDE - 2), (1, 1, 1, 1), value=1)
+    rank = attention.flatten(1).argsort(1).argsort(1) / side**2
+    border = torch.nn.functional.pad(rank.new_zeros(side - 2, side - 2), (1, 1, 1, 1), value=1)
     inside, outside = (rank > 0.85).float(), border.flatten() * (rank < 0.6)
     for _ in range(3):
         centres = normalize(unit @ torch.stack([inside, outside], 2), dim=1)  # (N, D, 2)
         inside, outside = (unit.mT @ centres / 0.05).softmax(2).unbind(2)
-    return inside.unflatten(1, (SIDE, SIDE))
+    return inside.unflatten(1, (side, side))

@@ -20,17 +20,16 @@ PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 SOURCE, TARGET = PALETTE[:2]
 
 # Names come from users, so a `$` in one must not start a formula.
-styled = matplotlib.rc_context(
-    {
-        "text.parse_math": False,
-        "font.size": 10,
-        "axes.titlesize": 10,
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-        "axes.prop_cycle": matplotlib.cycler(color=PALETTE),
-        "legend.frameon": False,
-    }
-)
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,
+    "font.size": 10,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.prop_cycle": matplotlib.cycler(color=PALETTE),
+    "legend.frameon": False,
+}
+styled = matplotlib.rc_context(STYLE)
 
 
 def styled_figure(width: float, height: float) -> Figure:

@@ -16,6 +16,7 @@ from cfxlib.plots.style import (
     PALETTE,
     SOURCE,
     TARGET,
+    overlay,
     picture,
     player,
     short,
@@ -138,3 +139,26 @@ def swap_player(made: Swap, classes: Sequence[str]) -> str:
         odds = f"{source} {state.source_probability:.0%}, {target} {state.target_probability:.0%}"
         labels.append(f"{f'After edit {count}' if count else 'Before any edit'}: {odds}")
     return player(frames, labels, "Edit")
+
+
+@styled
+def survey_figure(swaps: Sequence[Swap], heat: torch.Tensor, source: str, target: str) -> Figure:
+    """Where the edits went, on the first photo, and what each photo's first edit exchanged."""
+    figure = styled_figure(9, 3.5)
+    axes = figure.subplot_mosaic([["heat", "out"], ["heat", "in"]], width_ratios=[1, 2.2])
+    headline = f"What tells {short(source)} from {short(target)}, over {len(swaps)} photos"
+    figure.suptitle(textwrap.fill(headline, 85), size=13, weight="bold")
+    picture(axes["heat"], overlay(swaps[0].query.image, heat), "All edits (brighter is more)", 34)
+    firsts = [(made, made.search.edits[0]) for made in swaps if made.search.edits][:8]
+    if firsts:
+        taken = [made.query.image[:, *made.pixels(edit.query_cell)] for made, edit in firsts]
+        put = [
+            m.distractors[e.distractor].image[:, *m.pixels(e.distractor_cell)] for m, e in firsts
+        ]
+        for name, cells, title in (
+            ("out", taken, "First edits took these cells out"),
+            ("in", put, "and put these in"),
+        ):
+            framed = torch.nn.functional.pad(torch.stack(cells), (1, 1, 0, 0), value=1)
+            picture(axes[name], torch.cat(list(framed), 2), title, 60)
+    return figure

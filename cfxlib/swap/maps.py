@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, normalize
 
 from cfxlib.data.dataset import Attributes
-from cfxlib.swap.scoring import Head
+from cfxlib.swap.scoring import Head, project
 
 
 def gradient(head: Head, cells: Tensor, score: Callable[[Tensor], Tensor]) -> Tensor:
@@ -67,6 +67,31 @@ def most_similar(cosine: Tensor, allowed: Tensor, u: float) -> Tensor:
     count = max(1, round(u * int(allowed.sum())))
     best = cosine.masked_fill(~allowed, -torch.inf).flatten().topk(count).indices
     return allowed & torch.zeros_like(allowed).flatten().index_fill(0, best, True).view_as(allowed)
+
+
+def part_matches(
+    patches: Tensor, on_object: Tensor, grid: tuple[int, int], temperature: float
+) -> Tensor:
+    """partswap: the log of how many patches two cells have that choose each other.
+
+    A softmax each way is a soft mutual nearest neighbour. It is high for a beak or an eye, which
+    has one counterpart, and low for plain feathers, which have many. (h*w, N*h*w).
+    """
+    unit, inside = normalize(patches.flatten(2), dim=1), on_object.flatten(1)
+    one_patch = torch.eye(unit.shape[2]).unflatten(1, patches.shape[2:])
+    in_cell = normalize(adaptive_avg_pool2d(one_patch, grid).flatten(1), p=1).to(unit)  # (P, h*w)
+    own, counts = in_cell * inside[0, :, None], []
+    for theirs, their_object in zip(unit[1:], inside[1:], strict=True):
+        logits = project(unit[0].T.contiguous(), theirs / temperature)  # (P, P)
+        mutual = logits.softmax(0) * logits.softmax(1)
+        counts.append(own.T @ mutual @ (in_cell * their_object[:, None]))
+    return (torch.cat(counts, 1) + 1e-3).log()
+
+
+def salience(attention: Tensor, grid: tuple[int, int]) -> Tensor:
+    """partswap: the log of the attention that both cells of a pair draw, (h*w, N*h*w)."""
+    drawn = adaptive_avg_pool2d(attention.cpu(), grid).flatten(1).log().to(attention.device)
+    return drawn[0, :, None] + drawn[1:].flatten()
 
 
 def discriminant_map(head: Head, cells: Tensor, label: int, rival: int) -> Tensor:

@@ -11,7 +11,7 @@ from cfxlib.data.dataset import View
 from cfxlib.data.photos import cell_box, cell_cover
 from cfxlib.errors import CfxError
 from cfxlib.models.classifier import Classifier
-from cfxlib.models.parts import objectness, patch_features
+from cfxlib.models.parts import FINE_SIDE, SIDE, objectness, patch_features
 from cfxlib.models.segmenter import Segmenter
 from cfxlib.swap import maps
 from cfxlib.swap.search import Search, search_edits
@@ -53,7 +53,9 @@ def swap(
     cells = torch.stack(list(clf.cached_features(images)))  # (1 + N, C, h, w), the query first
     grid = (cells.shape[2], cells.shape[3])
     on_object, notes = object_cells(views, grid, settings, clf.device)
-    parts = patch_features(images, clf.device)[0] if settings.similarity == "dino" else cells
+    parts, attention = cells, None
+    if side := {"dino": SIDE, "parts": FINE_SIDE}.get(settings.similarity):
+        parts, attention = patch_features(images, clf.device, side)
 
     started = time.perf_counter()
     source = int(clf.head(cells[:1].clone()).argmax())
@@ -68,7 +70,12 @@ def swap(
     if settings.choose == "dervakos":
         theirs = theirs & _nearest_description(query, distractors).to(clf.device)[:, None]
     allowed, bonus = maps.allowed_pairs(own[0], theirs), None
-    if settings.similarity != "none":
+    if settings.similarity == "parts":
+        assert attention is not None
+        match = maps.part_matches(parts, objectness(parts, attention), grid, settings.temperature)
+        match += settings.salience * maps.salience(attention, grid)
+        allowed, bonus = maps.most_similar(match, allowed, settings.u), settings.weight * match
+    elif settings.similarity != "none":
         cosine = maps.cosines(parts, grid)
         allowed = maps.most_similar(cosine, allowed, settings.u)
         bonus = settings.weight * maps.similarity_score(cosine, settings.temperature)
@@ -79,6 +86,7 @@ def swap(
         target,
         allowed=allowed,
         bonus=bonus,
+        finish=settings.finish,
         shortlist=settings.shortlist or None,
         max_edits=settings.max_edits or None,
     )

@@ -44,6 +44,7 @@ def search_edits(
     *,
     allowed: Tensor | None = None,
     bonus: Tensor | None = None,
+    finish: float = 0.0,
     shortlist: int | None = None,
     max_edits: int | None = None,
 ) -> Search:
@@ -51,6 +52,7 @@ def search_edits(
 
     Each edit is the pair with the highest log probability of the target plus `bonus`, among those
     `allowed`, and uses up both its cells. Both are (h*w, N*h*w): query cell by distractor cell.
+    An edit that flips the class gains `finish` more.
     With a `shortlist`, a gradient picks that many pairs for each edit, and only they are scored.
     """
     if query.ndim != 3 or distractors.shape[1:] != query.shape or not len(distractors):
@@ -88,7 +90,7 @@ def search_edits(
                 if not shortlist
                 else _shortlisted(head, cells, donors, target, prior, shortlist)
             )
-            cell, donor, tried = _best_pair(head, cells, donors, target, open_pairs)
+            cell, donor, tried = _best_pair(head, cells, donors, target, open_pairs, finish)
             cells.flatten(1)[:, cell] = donors[donor]
             prior[cell], prior[:, donor] = -torch.inf, -torch.inf
             now, scored = head(cells[None].clone())[0].softmax(0), scored + tried
@@ -102,19 +104,20 @@ def search_edits(
 
 
 def _best_pair(
-    head: Head, cells: Tensor, donors: Tensor, target: int, prior: Tensor
+    head: Head, cells: Tensor, donors: Tensor, target: int, prior: Tensor, finish: float
 ) -> tuple[int, int, int]:
     """The best query cell and donor, and how many pairs had to be scored to be sure of them."""
     scorer = scorer_for(head, cells)
     best, pair, scored = -torch.inf, (0, 0), 0
     for cell in progress(prior.amax(1).argsort(descending=True, stable=True).tolist(), "searching"):
         # A log probability is never positive, so a pair whose bonus is below the best cannot win.
-        hopeful = (prior[cell] > best).nonzero()[:, 0]
+        hopeful = (prior[cell] + finish > best).nonzero()[:, 0]
         if not len(hopeful):
             break
         # Doubles keep probabilities close to 1 apart.
         logits = scorer(cell, donors[hopeful]).cpu().double()
         scores = logits.log_softmax(1)[:, target] + prior[cell, hopeful].cpu()
+        scores += finish * (logits.argmax(1) == target)
         scored += len(hopeful)
         if scores.max() > best:
             best, pair = float(scores.max()), (cell, int(hopeful[int(scores.argmax())]))

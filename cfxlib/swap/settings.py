@@ -14,7 +14,7 @@ class SwapSettings(Settings):
     choose: Literal["search", "scout", "dervakos"] = "search"
     # "sam" is prompted by keypoints where a photo has them; "sam-auto" never is.
     mask: Literal["none", "sam", "sam-auto", "dino", "true"] = "none"
-    cover: float = 0.3  # the share of a cell that the mask must cover
+    cover: float = 0.0  # the share of a cell that the mask must cover; 0 takes any overlap
     sam_weights: str = "facebook/sam-vit-base"
     sam_size: int = 224
     weighted_map: bool = False  # Eq. 3, 4
@@ -24,10 +24,12 @@ class SwapSettings(Settings):
     distractor_mask: bool = True
     distractor_map: bool = False
     distractor_sequence: bool = False
-    similarity: Literal["none", "dino", "own"] = "none"  # Eq. 10
+    similarity: Literal["none", "dino", "own", "parts"] = "none"  # Eq. 10, or partswap's match
     weight: float = 0.4  # lambda in Eq. 12
     temperature: float = 0.1
     u: float = 0.2
+    salience: float = 0.5  # with "parts", the weight of DINOv2's attention beside the match
+    finish: float = 0.0  # added to the score of an edit that flips the class
     shortlist: int = 0  # pairs scored for each edit; 0 is the exact search
     max_edits: int = 0  # 0 is no limit
 
@@ -43,5 +45,13 @@ SWAP_METHODS = {
     "scout": replace(GOYAL, choose="scout", max_edits=1),
     "dervakos": replace(GOYAL, choose="dervakos", max_distractors=20),
     "wsae": replace(VANDENHENDE, weight=0.1, mask="sam", weighted_map=True, sequence=True),
-    "partswap": replace(VANDENHENDE, mask="dino", shortlist=64),
+    "partswap": replace(
+        VANDENHENDE,
+        similarity="parts",
+        weight=0.5,
+        temperature=0.07,
+        u=1.0,
+        finish=0.3,
+        shortlist=64,
+    ),
 }

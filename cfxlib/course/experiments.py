@@ -1,0 +1,89 @@
+"""The rows of every table, as a method and its changes. Chapters and the results script share them."""
+
+from typing import Any
+
+from cfxlib.data.dataset import Dataset
+
+Rows = dict[str, tuple[str, dict[str, Any]]]
+
+TENTHS = [n / 10 for n in range(1, 11)]
+WS = {"mask": "sam", "weighted_map": True}
+ADDED = {
+    "": {},
+    " + WS without mask + AES": {"weighted_map": True, "sequence": True},
+    " + WS": WS,
+    " + WS + AES": WS | {"sequence": True},
+}
+
+TABLES: dict[str, Rows] = {
+    "methods": {
+        name: (name, {})
+        for name in ("goyal", "vandenhende", "scout", "dervakos", "wsae", "partswap")
+    },
+    "ablation": {
+        method + added: (method, changes)
+        for method in ("goyal", "vandenhende")
+        for added, changes in ADDED.items()
+    },
+    "losses": {
+        "neither": ("wsae", {"similarity": "none", "sequence": False}),
+        "similarity": ("wsae", {"sequence": False}),
+        "selection": ("wsae", {"similarity": "none"}),
+        "both": ("wsae", {}),
+        "both, Eq. 8 as written": ("wsae", {"selection": False}),
+    },
+    "distractor_side": {
+        "all cells": ("wsae", {"distractor_mask": False}),
+        "mask": ("wsae", {}),
+        "weighted map": ("wsae", {"distractor_map": True}),
+        "map and sequence": ("wsae", {"distractor_sequence": True}),
+    },
+    "masks": {
+        "SAM, keypoint prompts": ("wsae", {}),
+        "SAM, no annotations": ("wsae", {"mask": "sam-auto"}),
+        "true masks": ("wsae", {"mask": "true"}),
+    },
+    "sweep_t": {f"{t}": ("wsae", {"t": t, "u": 1.0}) for t in TENTHS},
+    "sweep_u": {f"{u}": ("wsae", {"u": u, "t": 1.0}) for u in TENTHS},
+    "distractors": {f"{n}": ("wsae", {"max_distractors": n}) for n in (1, 5, 20)},
+    "partswap": {
+        "partswap": ("partswap", {}),
+        "no reward for finishing": ("partswap", {"finish": 0.0}),
+        "no salience": ("partswap", {"salience": 0.0}),
+        "cosine in place of matches": ("partswap", {"similarity": "dino", "temperature": 0.1}),
+        "weight 0": ("partswap", {"weight": 0.0}),
+        "weight 0.25": ("partswap", {"weight": 0.25}),
+        "weight 1": ("partswap", {"weight": 1.0}),
+    },
+    "shortlist": {
+        f"{method}, {kind}": (method, {"shortlist": size})
+        for method in ("vandenhende", "wsae", "partswap")
+        for kind, size in (("exact", 0), ("shortlist", 64))
+    },
+    "painting": {"ldce": ("ldce", {}), "cola-dce": ("cola-dce", {})},
+    "targets": {
+        f"{method}, {kind}": (method, {"targets": kind})
+        for method, kinds in (
+            ("ldce", ("wordnet", "activation", "attribution")),
+            ("cola-dce", ("attribution",)),
+        )
+        for kind in kinds
+    },
+    "concepts": {
+        f"{k}{kind}": ("cola-dce", {"k": k, "spatial": spatial})
+        for kind, spatial in (("", 0.0), (", spatial", 0.4))
+        for k in (2, 20, 200)
+    },
+    "samplers": {name: ("ldce", {"sampler": name}) for name in ("paper", "fast")},
+}
+
+
+def allowed_rows(table: str, data: Dataset) -> list[str]:
+    """The rows that need no annotation which the data lacks."""
+    view = data.test[0].view()
+    return [
+        row
+        for row, (method, changes) in TABLES[table].items()
+        if (view.mask is not None or changes.get("mask") != "true")
+        and (view.attributes is not None or method != "dervakos")
+    ]

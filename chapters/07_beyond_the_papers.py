@@ -1,0 +1,302 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Beyond the papers: no annotations, less waiting, and the truth
+#
+# WSAE-Net needs keypoints and a segmenter, and most of its edits still pair unlike parts. LDCE
+# needs hundreds of steps. Neither paper can say whether an explanation is *right*. **Can we do
+# better on all three counts?** This chapter builds the library's defaults, and ends by using them
+# to catch a classifier that cheats.
+#
+# ```{admonition} Goals
+# - Match parts across photos with no annotation at all.
+# - Make both families fast, and check what the speed costs.
+# - Score explanations against the known truth, and sum many into one picture.
+#
+# About 25 minutes to read, and one or two to run in the `demo` profile.
+# ```
+
+# %% tags=["parameters"]
+profile = "demo"  # the data, models and sizes [demo|photos|paper]
+data = ""  # the profile's data folder; empty draws or downloads it
+seed = 0  # which photos are explained, and with which distractors [0..1000000]
+queries = 0  # photos behind a row of a table; 0 is the profile's number [0..100000]
+example = 0  # the query that the pictures follow [0..100]
+tag_size = 32  # the side of the planted tag, in pixels [8..64]
+
+# %%
+from dataclasses import dataclass, replace
+
+import pandas as pd
+import seaborn as sns
+import torch
+from IPython.display import HTML
+from PIL import ImageDraw
+from torch.nn.functional import avg_pool2d, normalize
+
+import cfxlib
+from cfxlib.course.lab import Lab
+from cfxlib.course.showing import compare, say, show, show_results, value
+from cfxlib.course.tables import stored
+from cfxlib.data.dataset import Sample
+from cfxlib.models.parts import objectness, patch_features
+from cfxlib.plots.style import overlay, sheet, styled_figure
+from cfxlib.plots.swaps import swap_figure, swap_player
+
+lab = Lab(profile, data, seed, queries)
+clf, query = lab.clf, lab.queries[example]
+made = lab.swap(query, "partswap")
+
+# %% tags=["remove-input"]
+show(swap_figure(made, clf.classes), f"partswap, which reads no annotation ({lab.about}).")
+
+# %% [markdown]
+# ## partswap: parts that choose each other
+#
+# Chapter 4's cosine rewards cells that are *alike*, and nothing is more alike than two patches of
+# sky or of plain feathers. What we want is *correspondence*: this patch is that patch's best match,
+# and the other way round. Let $c_{pq}$ be the cosine of DINOv2 patches $p$ and $q$, on a finer grid
+# of 3 × 3 patches to a cell. A softmax in each direction makes a soft mutual nearest neighbour:
+#
+# $$
+# m_{ij} = \sum_{p \in i} \sum_{q \in j} o_p\, o_q\;
+# \operatorname{softmax}_p\!\big(c_{pq} / \tau\big)\, \operatorname{softmax}_q\!\big(c_{pq} / \tau\big)
+# $$ (match)
+#
+# An eye has one counterpart and scores near 1. A feather has fifty and scores near 0. The factor
+# $o$ is DINOv2's own guess of where the object is, found by sorting a photo's patches into two
+# clusters. The search's bonus is $\lambda \log m_{ij}$, plus a smaller reward for cells that draw
+# DINOv2's attention, its *salience*. An edit that finishes the flip earns a little more.
+
+# %% tags=["nbval-check-output"]
+s, images = lab.settings("partswap"), [view.image for view in (made.query, *made.distractors)]
+patches, attention = patch_features(images, clf.device, side=21)  # (photos, 384, 21, 21)
+unit, o = normalize(patches.flatten(2), dim=1), objectness(patches, attention).flatten(1)
+c = unit[0].T @ unit[1:] / s.temperature  # (distractors, 441, 441)
+mutual = c.softmax(1) * c.softmax(2) * o[0, :, None] * o[1:, None]
+match = mutual.view(-1, 7, 3, 7, 3, 7, 3, 7, 3).sum((2, 4, 6, 8)).view(-1, 49, 49)
+match = match.transpose(0, 1).flatten(1)  # (49, 49 x distractors)
+drawn = avg_pool2d(attention, 3).flatten(1).log()
+bonus = s.weight * ((match + 1e-3).log() + s.salience * (drawn[0, :, None] + drawn[1:].flatten()))
+
+cells = torch.stack(list(clf.cached_features(images)))
+problem = (clf.head, cells[0], cells[1:], query.target)
+found = cfxlib.search_edits(*problem, bonus=bonus, finish=s.finish, shortlist=s.shortlist)
+assert found.edits == made.search.edits
+print("flipped:", found.flipped, "- edits:", len(found.edits))
+
+# %% tags=["hide-input"]
+steps = {
+    "photo": images[0],
+    "object": overlay(images[0], o[0]),
+    "salience": overlay(images[0], drawn[0].exp()),
+    "best match": overlay(images[0], match.amax(1)),
+}
+show(
+    sheet([list(steps.values())], list(steps)),
+    f"What DINOv2 alone knows of a photo; brighter is more ({lab.data.name}).",
+)
+
+# %%
+HTML(swap_player(made, clf.classes))
+
+# %% [markdown]
+# A method can always buy a higher Same-KP with more edits, so the fair picture shows both. The
+# settings were chosen on training photos; these results are for test photos.
+
+# %% tags=["hide-input"]
+birds = stored("methods", data="CUB, 20 species", model="resnet50").query("row != 'scout'")
+ablation = stored("partswap")
+points = birds.pivot(index="row", columns="metric", values="value").reset_index()
+path = ablation[ablation["row"].str.match("weight|partswap")]
+path = path.pivot(index="row", columns="metric", values="value").sort_values("edits")
+figure = styled_figure(6.5, 3.4)
+ax = figure.subplots()
+ax.plot(path["edits"], path["same_kp"], ":", c="grey", label="partswap as its weight grows")
+sns.scatterplot(points, x="edits", y="same_kp", hue="row", style="row", s=90, ax=ax)
+ax.set(xlabel="edits", ylabel="Same-KP", ylim=0)
+ax.legend()
+show(figure, f"The top left is best (20 species of CUB, ResNet-50, n = {birds['n'].iloc[0]}).")
+
+# %% tags=["remove-input"]
+metrics = ["flip_rate", "near_kp", "same_kp", "edits"]
+show_results(ablation, metrics, "partswap with one thing changed (20 species of CUB, ResNet-50).")
+say(compare(birds, "same_kp", "wsae", "partswap"))
+say(compare(ablation, "same_kp", "partswap", "cosine in place of matches"))
+
+# %% [markdown]
+# ## A shortlist for any head
+#
+# Near the current grid, the head is roughly linear. With $G_i$ the gradient of the target's log
+# odds at cell $i$, swapping in $f(I')_j$ gains about $G_i \cdot (f(I')_j - f(I)_i)$. One backward
+# pass and one matrix product estimate that for every pair. Only the best 64 then go through the
+# real head, which also confirms the flip. So a shortlist can lengthen an explanation, but never
+# report a false one.
+
+# %%
+exact = cfxlib.search_edits(*problem, bonus=bonus, finish=s.finish)
+say(
+    f"The exact search scored {exact.candidates:,} pairs for {len(exact.edits)} edits, and the "
+    f"shortlist {found.candidates:,} for {len(found.edits)}."
+)
+
+# %% tags=["remove-input"]
+metrics = ["flip_rate", "same_kp", "edits", "candidates", "seconds"]
+show_results(stored("shortlist"), metrics, "20 species of CUB, ResNet-50, 20 distractors.")
+
+# %% [markdown]
+# ## A fast sampler
+#
+# The default sampler is chapter 5's loop with other settings:
+#
+# - It takes a tenth of the steps, and starts by **inversion**: running DDIM backwards finds the
+#   noise that gives this very photo, where fresh noise would forget it.
+# - It decodes with a small network that was distilled from the large decoder.
+# - It adds only the *change* to the original, and only on the object, so that fine detail and the
+#   background stay as they were.
+# - It weights the push by the length of $\Delta$ at each position (`focus`), and leans it towards
+#   $\Delta$'s direction (`lean`). The classifier still chooses where to change and how much, but
+#   the denoiser has more say in *how* than it has in LDCE. Set both to 0 to take that say away.
+
+# %% tags=["remove-input"]
+samplers = stored("samplers")
+metrics = ["flip_rate", "judge_rate", "l1", "seconds"]
+show_results(samplers, metrics, "LDCE with each sampler, in the same run (ResNet-18).")
+for name, lines in samplers.groupby("data"):
+    ratio = value(lines, "paper", "seconds") / value(lines, "fast", "seconds")
+    say(f"{name}: {ratio:.0f} times faster. " + compare(lines, "judge_rate", "paper", "fast"))
+
+# %% [markdown]
+# ## Against the truth
+#
+# For a real bird nobody knows the right counterfactual. A toybird can simply be drawn again as the
+# other species, in the same pose. This section and the next use toybirds in every profile.
+
+# %%
+toy, toy_painting = Lab("demo", "", seed, queries), Lab("demo", "", seed, queries, "diffusion")
+bird, other = toy.queries[example].sample, toy.queries[example].target
+now, then = bird.view().image, bird.as_species(other).view().image
+show(
+    sheet(
+        [[now, then, overlay(now, (then - now).abs().mean(0))]],
+        [
+            toy.data.classes[bird.label],
+            toy.data.classes[other],
+            ", ".join(bird.differing_parts(other)),
+        ],
+    ),
+    "A toybird, its true counterfactual, and the parts that differ.",
+)
+
+# %% [markdown]
+# That puts both families on one scale: the share of the pixel change that lies in the parts that
+# truly differ, and the share of those parts that changed visibly. For swaps we also ask what no
+# swap paper reports: if the *pixels* are pasted, not the cells, does the whole network flip?
+
+# %% tags=["hide-input"]
+swaps = toy.table("methods", ["goyal", "partswap"])
+metrics = ["flip_rate", "truth_share", "truth_found", "pixel_flip_rate"]
+show_results(
+    pd.concat([swaps, toy_painting.table("painting", fid=False)]), metrics, "This run (toybirds)."
+)
+
+# %% tags=["remove-input"]
+larger = pd.concat(stored(name, data="toybirds") for name in ("methods", "painting"))
+show_results(larger, metrics, "Stored results (toybirds, ResNet-18).")
+say(
+    f"On real birds, pasting the pixels of a partswap explanation flips the network "
+    f"{value(birds, 'partswap', 'pixel_flip_rate'):.0%} of the time. A cell sees far beyond its own "
+    "square, so read a swap as a pointer to a region, not as a photo that would flip the model."
+)
+
+# %% [markdown]
+# ## From one photo to a class: catching a shortcut
+#
+# One explanation is an anecdote. `cfxlib.survey` explains many photos of a class and sums their
+# edits on one of them. To test it, we plant a **shortcut**: a tag in the corner of every photo of
+# one jay, and of no photo of its look-alike.
+
+
+# %%
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Tagged(Sample):
+    bird: Sample
+
+    def content(self):
+        return self.bird.content(), tag_size
+
+    def load(self):
+        photo = self.bird.load().photo.copy()
+        for inset, colour in enumerate(["black", "magenta", "white", "magenta"]):
+            near, far = 16 + inset * tag_size // 8, 16 + tag_size - inset * tag_size // 8
+            ImageDraw.Draw(photo).rectangle((near, near, far, far), colour)
+        return replace(self.bird.load(), photo=photo)
+
+
+def tagged(bird):
+    return Tagged(name=bird.name, label=bird.label, train=bird.train, bird=bird)
+
+
+jays = toy.data.subset([toy.data.classes.index(name) for name in ("Scarlet Jay", "Azure Jay")])
+scarlet, azure = ([b for b in jays.test if b.label == label][:10] for label in (0, 1))
+
+
+def audit(training_photos):
+    model = cfxlib.fit_head(toy.clf, replace(jays, samples=tuple(training_photos)))
+    found = cfxlib.survey(model, [tagged(bird) for bird in scarlet], azure)
+    fooled = model(torch.stack([tagged(bird).view().image for bird in azure])).argmax(1) == 0
+    return found, float(found.heat[:2, :2].sum()), float(fooled.float().mean())
+
+
+before = audit(tagged(bird) if bird.label == 0 else bird for bird in jays.train)
+show(before[0].figure(), "The survey of a model that was fitted with the shortcut (toybirds).")
+
+# %% [markdown]
+# Now mend the data, so that half of each species has the tag, and fit again.
+
+# %%
+after = audit(tagged(bird) if n % 4 < 2 else bird for n, bird in enumerate(jays.train))
+show(after[0].figure(), "The same photos, after refitting on mended data (toybirds).")
+
+# %% tags=["remove-input"]
+say(
+    f"The tag's corner took {before[1]:.0%} of the edits' effect before mending, and {after[1]:.0%} "
+    f"after. A direct test agrees: the tag alone made {before[2]:.0%} of the Azure Jays pass for "
+    f"Scarlet before, and {after[2]:.0%} after."
+)
+
+# %% [markdown]
+# ## What to take away
+#
+# - Mutual matches find corresponding parts where cosines find merely similar ones.
+# - A gradient can choose what to score, as long as the real head has the last word.
+# - Swapped cells are not pasted pixels, and a painted flip needs a judge. Check, where you can.
+#
+# ## Exercises
+#
+# **1.** Break the audit: survey the cheating model with `partswap`. Why is it not the default
+# there?
+
+# %% tags=["solution"]
+cheat = cfxlib.fit_head(
+    toy.clf, replace(jays, samples=tuple(tagged(b) if b.label == 0 else b for b in jays.train))
+)
+blind = cfxlib.survey(cheat, [tagged(bird) for bird in scarlet[:4]], azure, "partswap")
+say(
+    f"The corner now takes {blind.heat[:2, :2].sum():.0%}. partswap favours parts that both photos "
+    "have, and the tag has no counterpart. A pleasing explanation can hide a bad model."
+)
+
+# %% [markdown]
+# **2.** How short can the shortlist be?
+
+# %% tags=["solution"]
+for size in (1, 4, 16, 64):
+    short = cfxlib.search_edits(*problem, bonus=bonus, finish=s.finish, shortlist=size)
+    print(f"{size:>2} pairs an edit: {len(short.edits)} edits")

@@ -1,0 +1,215 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Your own model, and your own photos
+#
+# You have a folder of photos and a classifier that sometimes gets them wrong. **What is it
+# confusing, and why?** This chapter goes from the folder to a fitted model, its mistakes and their
+# explanations. Run it on your own folder with
+#
+# ```sh
+# cfx run 8 -p folder ~/photos/dogs
+# ```
+#
+# ```{admonition} Goals
+# - Fit a classifier to a folder for each class, in seconds.
+# - Explain a mistake, and a whole pair of classes.
+# - Bring any PyTorch module, with its own preprocessing.
+#
+# About 10 minutes to read, and under a minute to run in the `demo` profile.
+# ```
+
+# %% tags=["parameters"]
+profile = "demo"  # whose photos stand in when you give no folder [demo|photos|paper]
+data = ""  # the profile's data folder; empty draws or downloads it
+folder = ""  # your photos, in a folder for each class
+model = "resnet18"  # the pretrained network to start from: any timm name
+method = "partswap"  # the swap method [partswap|wsae|vandenhende|goyal]
+
+# %% [markdown]
+# ## A folder for each class
+#
+# If you gave no folder, we write one from the profile's data. The library reads photos as people
+# really keep them: any common format, turned by a phone, among hidden files.
+
+# %% tags=["nbval-check-output"]
+import tempfile
+from pathlib import Path
+
+import seaborn as sns
+import torch
+
+import cfxlib
+from cfxlib.course.lab import Lab
+from cfxlib.course.showing import say, show
+from cfxlib.evaluation.pairs import confusion
+from cfxlib.models.fitting import predict
+from cfxlib.plots.style import sheet, styled_figure
+
+lab, scratch = Lab(profile, data), tempfile.TemporaryDirectory()
+root = Path(folder or Path(scratch.name, "photos"))
+if not folder:
+    for number, sample in enumerate(lab.data.subset([9, 10, 11]).test):
+        name = root / lab.data.classes[9 + sample.label] / f"{number:03}.png"
+        name.parent.mkdir(parents=True, exist_ok=True)
+        sample.load().photo.save(name)
+
+photos = cfxlib.load_dataset(root)
+print(len(photos.train), "photos to fit on and", len(photos.test), "to test:", photos.classes)
+
+# %%
+firsts = list({sample.label: sample for sample in photos.train}.values())[:6]
+show(
+    sheet([[s.view().image for s in firsts]], [photos.classes[s.label] for s in firsts]),
+    f"One photo of each of {len(firsts)} classes, cropped as the model will see it.",
+)
+
+# %% [markdown]
+# The folder is split in halves at random. To choose the split yourself, put the class folders
+# under `train/` and `test/`.
+#
+# ## Fit, and look at the confusions
+#
+# `fit_head` keeps the pretrained network and fits its last layer, by logistic regression.
+
+# %% tags=["nbval-check-output"]
+clf = cfxlib.fit_head(cfxlib.load_classifier(model), photos)
+counts = confusion(clf, photos)
+print(clf, "- better than chance:", bool(counts.trace() > counts.sum() / len(counts)))
+
+# %% tags=["hide-input"]
+figure = styled_figure(3 + len(counts) / 2, 2 + len(counts) / 2)
+names = {"xticklabels": photos.classes, "yticklabels": photos.classes}
+ax = sns.heatmap(
+    counts, annot=True, fmt="d", cmap="Blues", cbar=False, ax=figure.subplots(), **names
+)
+ax.set(xlabel="the model says", ylabel="the folder says")
+show(figure, f"Confusions on {len(photos.test)} test photos. Mistakes lie off the diagonal.")
+say(f"The model gets {counts.trace() / counts.sum():.0%} of them right.")
+
+# %% [markdown]
+# ## Explain a mistake
+#
+# Given the folder, `explain` finds the target and the distractors itself. If the model is wrong on
+# the photo, it asks *why not the true class*. Otherwise it asks why not the runner-up. We take the
+# photo whose true class the model believes least.
+
+# %%
+beliefs = predict(clf, photos.test)
+truths = torch.tensor([sample.label for sample in photos.test])
+hardest = photos.test[int(beliefs[range(len(truths)), truths].argmin())]
+result = cfxlib.explain(clf, hardest.path, data=photos, method=method)
+show(result.figure(), f"The hardest of {len(truths)} test photos: {hardest.name}.")
+say(" ".join([repr(result), *result.notes]))
+
+# %% [markdown]
+# ## Explain a pair of classes
+#
+# A survey sums the explanations of many photos. If its bright spot is not on the object, suspect a
+# shortcut, as in chapter 7.
+
+# %%
+rivals = (counts + counts.T + 1).fill_diagonal_(0)
+pair = divmod(int(rivals.argmax()), len(rivals))
+first, second = ([s.path for s in photos.train if s.label == label][:10] for label in pair)
+show(cfxlib.survey(clf, first, second).figure(), "The most confused pair of classes, surveyed.")
+
+# %% [markdown]
+# ## Keep it
+#
+# A saved classifier is a folder of safetensors and JSON. The command line takes it as `--model`:
+#
+# ```sh
+# cfx explain photo.jpg --model my-model --data ~/photos/dogs --out why
+# ```
+
+# %%
+again = cfxlib.load_classifier(clf.save(Path(scratch.name, "my-model")))
+image = hardest.view(clf.geometry).image[None]
+assert torch.allclose(again(image), clf(image), atol=1e-4)
+
+# %% [markdown]
+# ## Bring your own network
+#
+# Any `torch.nn.Module` from images to class scores will do. Name the layer whose output is the grid
+# of cells, and give the preprocessing that you trained with. The library works on a copy, so your
+# module keeps its mode, device, gradients and hooks. This one has a 6 × 6 grid and a shortcut of
+# the harmless kind, a skip connection.
+
+
+# %% tags=["nbval-check-output"]
+class Mine(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.patches = torch.nn.Conv2d(3, 64, kernel_size=16, stride=16)
+        self.mix = torch.nn.Conv2d(64, 64, kernel_size=3, padding=1)
+        self.classify = torch.nn.Linear(64, len(photos.classes))
+
+    def forward(self, images):
+        grid = self.patches(images).relu()
+        return self.classify((grid + self.mix(grid).relu()).amax((2, 3)))
+
+
+torch.manual_seed(0)
+network = Mine()
+options = {"geometry": cfxlib.Geometry(resize=110, crop=96), "mean": [0.5] * 3, "std": [0.25] * 3}
+mine = cfxlib.load_classifier(network, split="patches", classes=photos.classes, **options)
+print(mine, "- cells:", tuple(mine.features(hardest.view(mine.geometry).image[None]).shape))
+
+# %% [markdown]
+# For a timm or torchvision architecture, its name and your checkpoint are enough. A checkpoint is
+# read as tensors only, and never run as code.
+#
+# ```python
+# cfxlib.load_classifier("convnext_tiny", checkpoint="best.pt", classes=["cat", "dog"])
+# cfxlib.load_classifier("torchvision/efficientnet_b0", checkpoint="best.pt", classes=names)
+# ```
+#
+# ## Where it fails
+#
+# A swap is only meaningful if *all* of the network's answer passes through the cells. The library
+# checks this, and refuses a layer that has a path around it.
+
+# %%
+try:
+    cfxlib.load_classifier(network, split="mix", **options)
+except cfxlib.CfxError as error:
+    say(str(error))
+
+# %% [markdown]
+# The library cannot check your preprocessing. With the wrong mean or crop, you will get a faithful
+# explanation of a model that you never trained, so compare its accuracy with your own figure first.
+#
+# ## What to take away
+#
+# - `fit_head`, `explain` and `survey` need nothing but a folder for each class.
+# - Start from the confusions, explain the worst, then survey the pair.
+# - [Choosing a method](../book/choosing.md) says what to try next.
+#
+# ## Exercises
+#
+# **1.** `Mine` has random weights. Fit its last layer and explain it. Does a flip say that the
+# model is any good?
+
+# %% tags=["solution"]
+fitted = cfxlib.fit_head(mine, photos)
+accuracy = confusion(fitted, photos).trace() / len(photos.test)
+say(
+    f"{cfxlib.explain(fitted, data=photos, method='goyal')!r} Its accuracy is {accuracy:.0%}. Any "
+    "model can be explained, however good or bad it is."
+)
+
+# %% [markdown]
+# **2.** Break it: ask for the class that the model already sees.
+
+# %% tags=["solution"]
+try:
+    cfxlib.explain(clf, hardest.path, data=photos, target=result.source.upper())
+except cfxlib.CfxError as error:
+    say(str(error))

@@ -1,0 +1,96 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from PIL import Image
+from torch import nn
+
+import cfxlib
+from cfxlib.data.toybirds import load_toybirds
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("CFX_TEST_DATA")
+    if not folder:
+        pytest.skip("needs real photos: set CFX_TEST_DATA to their folder")
+    return Path(folder)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CFX_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def birds():
+    """Part of the default toybirds, so that the chapters and the tests share cached features."""
+    return load_toybirds(train=10, test=4)
+
+
+@pytest.fixture(scope="session")
+def resnet18():
+    return cfxlib.load_classifier("resnet18", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def resnet50():
+    return cfxlib.load_classifier("resnet50", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def vgg16():
+    return cfxlib.load_classifier("vgg16", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def bird_clf(resnet18, birds):
+    return cfxlib.fit_head(resnet18, birds)
+
+
+@pytest.fixture(scope="session")
+def images(birds):
+    return torch.stack([sample.view().image for sample in birds.test[:4]])
+
+
+@pytest.fixture(scope="session")
+def bird_folders(tmp_path_factory, birds):
+    """Three species as a user would keep them: a folder of PNG files for each."""
+    root = tmp_path_factory.mktemp("birds")
+    for number, sample in enumerate(birds.train):
+        if sample.label in (0, 3, 6):
+            (root / birds.classes[sample.label]).mkdir(exist_ok=True)
+            sample.load().photo.save(root / birds.classes[sample.label] / f"{number:03}.png")
+    return root
+
+
+@pytest.fixture
+def colour_network():
+    """A network whose class is the strongest of red, green and blue."""
+    network = nn.Sequential(
+        nn.AvgPool2d(32), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 3)
+    )
+    network[3].load_state_dict({"weight": 4 * torch.eye(3), "bias": torch.zeros(3)})
+    return network
+
+
+@pytest.fixture
+def colour_clf(colour_network):
+    options = {"classes": ["red", "green", "blue"], "mean": (0, 0, 0), "std": (1, 1, 1)}
+    return cfxlib.load_classifier(colour_network, device="cpu", **options)
+
+
+@pytest.fixture
+def swatch(tmp_path):
+    def write(name, colour, size=(256, 256)):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", size, colour).save(tmp_path / name)
+        return tmp_path / name
+
+    return write

@@ -1,0 +1,138 @@
+"""The loaders, on tiny pipelines of the real classes, and training."""
+
+import json
+from dataclasses import replace
+
+import diffusers
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import cfxlib
+from cfxlib.data.toybirds import load_toybirds
+from cfxlib.diffusion.sampler import ddim, paint, seeded_noise, timesteps
+from cfxlib.diffusion.settings import TEXT
+from cfxlib.diffusion.training import Recipe, train_diffusion
+from cfxlib.methods import method_settings
+
+SMALL = {"block_out_channels": (8, 8), "norm_num_groups": 4, "layers_per_block": 1}
+
+
+def tiny_vae(blocks=2, **options):
+    types = {
+        "down_block_types": ["DownEncoderBlock2D"] * blocks,
+        "up_block_types": ["UpDecoderBlock2D"] * blocks,
+    }
+    return diffusers.AutoencoderKL(
+        **SMALL | {"block_out_channels": (8,) * blocks}, **types, **options
+    )
+
+
+def tiny_pipeline(kind, folder):
+    torch.manual_seed(0)
+    scheduler = diffusers.DDIMScheduler(clip_sample=False, steps_offset=1, set_alpha_to_one=False)
+    if kind == "dit":
+        options = {
+            "attention_head_dim": 8,
+            "num_attention_heads": 2,
+            "num_layers": 1,
+            "out_channels": 8,
+        }
+        transformer = diffusers.DiTTransformer2DModel(
+            sample_size=8, num_embeds_ada_norm=12, **options
+        )
+        return diffusers.DiTPipeline(
+            transformer, tiny_vae(scaling_factor=0.5, shift_factor=0.1), scheduler
+        )
+    blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
+    if kind == "unet":
+        unet = diffusers.UNet2DModel(sample_size=16, num_class_embeds=13, **SMALL, **blocks)
+        return diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler(prediction_type="v_prediction"))
+    letters = [c + end for c in "abcdefghijklmnopqrstuvwxyz.-" for end in ("", "</w>")]
+    vocabulary = {
+        token: n for n, token in enumerate(["<|startoftext|>", "<|endoftext|>", *letters])
+    }
+    (folder / "vocab.json").write_text(json.dumps(vocabulary))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    tokenizer = transformers.CLIPTokenizer.from_pretrained(folder, model_max_length=40)
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    text = transformers.CLIPTextModel(
+        transformers.CLIPTextConfig(vocab_size=64, bos_token_id=0, eos_token_id=1, **sizes)
+    )
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=8, cross_attention_dim=8, attention_head_dim=2, **SMALL, **blocks
+    )
+    return diffusers.StableDiffusionPipeline(
+        tiny_vae(), text, tokenizer, unet, scheduler, None, None, requires_safety_checker=False
+    )
+
+
+@pytest.mark.parametrize("kind", ["unet", "dit", "sd"])
+def test_each_kind_steps_as_its_scheduler_does_and_can_be_guided(tmp_path, bird_clf, images, kind):
+    pipeline = tiny_pipeline(kind, tmp_path)
+    pipeline.save_pretrained(tmp_path / kind)
+    model = cfxlib.load_diffusion(tmp_path / kind, "cpu")
+    assert model.size == 16
+    condition = model.conditions(bird_clf.classes, [2])
+    start = latents = seeded_noise(model.encode(images[:1]).shape[1:], [0])
+    with torch.no_grad():
+        if kind == "sd":
+            options = {"num_inference_steps": 4, "guidance_scale": 1, "output_type": "latent"}
+            latents = pipeline("a photo of a Snowy Finch.", latents=start, **options).images
+        else:
+            assert model.conditions(bird_clf.classes, [None]).tolist() == [12]
+            denoiser = (pipeline.transformer if kind == "dit" else pipeline.unet).eval()
+            pipeline.scheduler.set_timesteps(4)
+            for time in pipeline.scheduler.timesteps:
+                output = denoiser(latents, time[None], class_labels=torch.tensor([2])).sample[:, :4]
+                latents = pipeline.scheduler.step(output, time, latents).prev_sample
+    ours = ddim(model, start, timesteps(model, 0, 4), lambda z, t: model.noise(z, t, condition))
+    assert torch.allclose(ours, latents, atol=1e-3, rtol=1e-3)
+    if model.vae is not None:
+        round_trip = model.vae(
+            torch.nn.functional.interpolate(images, 16, mode="bilinear", antialias=True) * 2 - 1
+        ).sample
+        assert torch.allclose(model.decode(model.encode(images)), round_trip / 2 + 0.5, atol=1e-4)
+
+    settings = method_settings("cola-dce", sampler="paper", text=kind == "sd", steps=2, angle=90)
+    guided, free = (
+        paint(model, bird_clf, images[:1], [2], settings.changed(scale=s)).images for s in (3, 0)
+    )
+    assert guided.isfinite().all() and not torch.equal(guided, free)
+
+
+def test_the_text_settings_start_where_the_paper_does():
+    schedule = diffusers.DDIMScheduler(
+        beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear"
+    )
+    assert schedule.alphas_cumprod[381] == pytest.approx(TEXT["signal"], abs=0.01)
+
+
+def test_a_model_of_other_classes_is_refused(painter, resnet18):
+    with pytest.raises(cfxlib.CfxError, match="does not know the class 'cock'"):
+        painter.conditions(resnet18.classes, [7])
+
+
+@pytest.mark.parametrize("own_autoencoder", [True, False])
+def test_training_goes_on_as_if_it_had_not_stopped(tmp_path, own_autoencoder):
+    tiny_vae(blocks=4).save_pretrained(tmp_path / "vae")
+    data, vae = load_toybirds(1, 0), None if own_autoencoder else str(tmp_path / "vae")
+    recipe = Recipe(size=64, autoencoder=vae, autoencoder_steps=2, steps=4, batch_size=4, width=32)
+    train_diffusion(data, tmp_path / "whole", recipe, "cpu")
+    weights = []
+    for steps in (2, 4):
+        train_diffusion(data, tmp_path / "parts", replace(recipe, steps=steps), "cpu")
+        weights.append(load_file(tmp_path / "parts/checkpoints/denoiser.safetensors"))
+    whole = load_file(tmp_path / "whole/checkpoints/denoiser.safetensors")
+    assert all(torch.equal(whole[key], weights[1][key]) for key in whole)
+    assert not torch.equal(*(state["average.conv_in.weight"] for state in weights))
+    model = cfxlib.load_diffusion(tmp_path / "parts", "cpu")
+    assert (model.size, model.classes) == (64, data.classes)
+    with pytest.raises(cfxlib.CfxError, match="another training run"):
+        train_diffusion(data, tmp_path / "parts", replace(recipe, width=64), "cpu")

@@ -1,0 +1,168 @@
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from layouts import write_cub, write_dogs, write_imagenet
+
+import cfxlib
+from cfxlib.course.profiles import PROFILES
+from cfxlib.diffusion.training import Recipe, train_diffusion
+from cfxlib.evaluation import runs
+from cfxlib.evaluation.metrics import summarise
+from cfxlib.evaluation.pairs import make_queries
+from cfxlib.evaluation.store import Run
+
+
+def timeless(run):
+    return [{key: value for key, value in record.items() if key != "seconds"} for record in run]
+
+
+def test_the_protocol(tmp_path, swatch, colour_clf):
+    # Red is mistaken for blue twice and for green once; green for red; blue never.
+    looks = {
+        "red": ["red", "red", "blue", "blue", "lime"],
+        "green": ["lime", "red"],
+        "blue": ["blue"] * 3,
+    }
+    for name, colours in looks.items():
+        swatch(f"train/{name}/0.png", colours[0])
+        for number, colour in enumerate(colours):
+            swatch(f"test/{name}/{number}.png", colour)
+    data = cfxlib.load_dataset(tmp_path)
+    queries = make_queries(colour_clf, data)
+    found = {q.sample.name: (colour_clf.classes[q.target], len(q.distractors(20))) for q in queries}
+    assert found == {
+        "test/red/0.png": ("blue", 3),
+        "test/red/1.png": ("blue", 3),
+        "test/green/0.png": ("red", 2),
+    }
+    assert make_queries(colour_clf, data, limit=2) == queries[:2]
+    assert queries[0].distractors(1) == queries[0].distractors(3)[:1]
+
+
+def test_a_run_cut_anywhere_ends_the_same(tmp_path, bird_clf, birds):
+    def evaluate(out, **changes):
+        return cfxlib.evaluate(
+            birds, "goyal", bird_clf, limit=3, out=tmp_path / out, **{"shortlist": 8} | changes
+        )
+
+    whole = evaluate("whole")
+    log = whole.log.read_bytes()
+    first = next(iter(whole))
+    assert (first["format"], first["seed"], first["settings"]["shortlist"]) == (1, 0, 8)
+    assert first["versions"]["torch"] in torch.__version__
+    for cut in (0, 10, log.index(b"\n"), log.index(b"\n") + 1, len(log) - 1, len(log)):
+        (tmp_path / str(cut)).mkdir()
+        shutil.copy(tmp_path / "whole/run.json", tmp_path / str(cut))
+        (tmp_path / str(cut) / "records.jsonl").write_bytes(log[:cut])
+        resumed = evaluate(str(cut))
+        assert timeless(resumed) == timeless(whole)
+        assert resumed.summary["same_kp"] == whole.summary["same_kp"]
+    for change in ({"shortlist": 9}, {"seed": 1}):
+        with pytest.raises(cfxlib.CfxError, match=f"other settings.*{next(iter(change))}"):
+            evaluate("whole", **change)
+    with pytest.raises(cfxlib.CfxError, match="holds other files"):
+        evaluate("")
+    assert whole.log.read_bytes() == log
+
+
+def test_a_killed_run_and_two_processes_give_the_records_of_one(tmp_path, birds, bird_clf):
+    data = write_cub(tmp_path / "cub", birds)
+    command = [
+        "-m",
+        "cfxlib.cli",
+        "evaluate",
+        "--data",
+        data,
+        "--method",
+        "goyal",
+        "--model",
+        "resnet18",
+    ]
+    command += ["--limit", "7", "--device", "cpu", "--out", tmp_path / "shared"]
+    alone = cfxlib.evaluate(
+        data, "goyal", cfxlib.load_classifier("resnet18", device="cpu"), limit=7
+    )
+    with subprocess.Popen([sys.executable, *command]) as process:
+        while process.poll() is None and not list(Run(tmp_path / "shared")):
+            time.sleep(0.01)
+        process.kill()
+    assert 0 < len(list(Run(tmp_path / "shared"))) < 7
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+    ]
+    subprocess.run([*torchrun, *command], check=True, timeout=300)
+    shared = Run(tmp_path / "shared")
+    for ours, theirs in zip(timeless(shared), timeless(alone), strict=True):
+        # The threads differ, so a probability's last decimal may round the other way.
+        assert (
+            json.loads(json.dumps(ours), parse_float=lambda t: pytest.approx(float(t), abs=2e-4))
+            == theirs
+        )
+    assert shared.summary["attempted"] == 7
+
+
+def test_failures_are_counted_and_exceptions_are_not_swallowed(bird_clf, birds, monkeypatch):
+    summary = cfxlib.evaluate(birds, "scout", bird_clf, limit=8).summary
+    assert summary["reasons"] == {"the limit of 1 edit was reached": 8 - summary["flipped"]}
+    monkeypatch.setattr(runs, "swap_record", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        cfxlib.evaluate(birds, "scout", bird_clf, limit=1)
+
+
+def test_the_judge_never_guides_and_the_queries_are_the_swaps(bird_clf, birds, resnet50):
+    torch.manual_seed(0)
+    tiny = torch.nn.Sequential(torch.nn.AvgPool2d(32), torch.nn.Flatten(), torch.nn.Linear(147, 12))
+    other = cfxlib.load_classifier(tiny, classes=birds.classes, device="cpu")
+    first, second = (
+        cfxlib.evaluate(birds, "cola-dce", bird_clf, limit=2, steps=3, judge=judge)
+        for judge in (resnet50, other)
+    )
+    assert first.image_path(1).read_bytes() == second.image_path(1).read_bytes()
+    image = cfxlib.Geometry(224, 224).image(second.image_path(0))[None]
+    record = next(iter(second))
+    assert record["judge_agrees"] == (birds.classes[other(image).argmax()] == record["target"])
+    assert record["flipped"] == (birds.classes[bird_clf(image).argmax()] == record["target"])
+    swaps = cfxlib.evaluate(birds, "scout", bird_clf, limit=2)
+    assert [(r["query"], r["target"]) for r in swaps] == [(r["query"], r["target"]) for r in first]
+    with pytest.raises(cfxlib.CfxError, match="another network"):
+        cfxlib.evaluate(birds, "ldce", bird_clf, limit=1, judge=bird_clf)
+
+
+@pytest.mark.parametrize("write", [write_cub, write_dogs, write_imagenet])
+def test_the_paper_profiles_path_on_the_official_layouts(
+    tmp_path, birds, resnet18, resnet50, write
+):
+    data, paper = cfxlib.load_dataset(write(tmp_path / "data", birds)), PROFILES["paper"]
+    clf = cfxlib.fit_head(resnet18, data)
+    if write is write_imagenet:
+        recipe = Recipe(64, None, autoencoder_steps=1, steps=1, batch_size=2, width=32)
+        model = train_diffusion(data, tmp_path / "model", recipe, "cpu")
+        options = {
+            "diffusion": model,
+            "judge": cfxlib.fit_head(resnet50, data),
+            "targets": "attribution",
+        }
+        run = cfxlib.evaluate(
+            data, "cola-dce", clf, limit=4, **options, **paper.painting | {"steps": 2}
+        )
+        assert run.summary["attempted"] == 4 and run.summary["fid"] > 0
+    else:  # SAM at the profile's 1024 pixels takes half a minute a photo on a CPU
+        run = cfxlib.evaluate(
+            data, "wsae", clf, limit=1, max_distractors=2, **paper.swap | {"sam_size": 224}
+        )
+        assert run.summary["attempted"] == 1 and run.summary["single_near_kp"] > 0
+
+
+def test_a_run_of_format_1_opens():
+    run = Run(Path(__file__).with_name("format_1"))
+    assert summarise(run).items() <= run.summary.items() and run.summary["attempted"] == 2

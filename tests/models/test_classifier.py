@@ -1,0 +1,154 @@
+import pytest
+import timm
+import torch
+import torchvision
+from sklearn.linear_model import LogisticRegression
+from torch import nn
+
+import cfxlib
+from cfxlib import CfxError, Geometry, load_classifier
+from cfxlib.data.toybirds import load_toybirds
+from cfxlib.models.fitting import fine_tune, known_labels, logistic_regression, predict
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "channels"),
+    [("resnet18", "a1_in1k", 512), ("resnet50", "a1_in1k", 2048), ("vgg16", "tv_in1k", 512)],
+)
+def test_head_of_features_is_timms_whole_network(request, images, name, weights, channels):
+    clf = request.getfixturevalue(name)
+    cells = clf.features(images[:2])
+    assert cells.shape == (2, channels, 7, 7)
+    with torch.no_grad():
+        expected = timm.create_model(f"{name}.{weights}", pretrained=True).eval()(
+            clf.normalise(images[:2])
+        )
+    assert torch.allclose(clf.head(cells), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "side"),
+    [
+        ("convnext_atto", 160, 5),
+        ("efficientnet_b0", 128, 4),
+        ("densenet121", 96, 3),
+        ("vit_tiny_patch16_224", 224, 14),
+        ("torchvision/mobilenet_v3_small", 256, 8),
+    ],
+)
+def test_other_architectures_load_from_a_checkpoint_and_split(tmp_path, birds, name, size, side):
+    torch.manual_seed(0)
+    source, _, short = name.rpartition("/")
+    network = (torchvision.models.get_model if source else timm.create_model)(short, num_classes=5)
+    geometry = Geometry(size, size)
+    images = torch.stack([sample.view(geometry).image for sample in birds.test[:2]])
+    for module in network.modules():  # untrained statistics would squash every input to one output
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    network(images)
+    torch.save({"state_dict": network.eval().state_dict(), "epoch": 3}, tmp_path / "own.pt")
+    clf = load_classifier(
+        name,
+        checkpoint=tmp_path / "own.pt",
+        geometry=geometry,
+        mean=[0] * 3,
+        std=[1] * 3,
+        device="cpu",
+    )
+    cells = clf.features(images)
+    assert cells.shape[2:] == (side, side)
+    assert torch.allclose(clf.head(cells), network(images), atol=1e-4)
+    edited = cells[:1].clone()
+    edited[..., 1, 1] = cells[1, :, 2, 2]
+    assert not torch.equal(clf.head(edited), clf.head(cells[:1]))
+
+
+def test_a_split_with_a_path_around_it_is_refused_with_those_that_work():
+    network = timm.create_model("resnet10t", num_classes=3)
+    with pytest.raises(
+        CfxError, match=r"cannot be split at 'layer4.0.conv1'.*layer3, layer4.0, layer4"
+    ):
+        load_classifier(network, split="layer4.0.conv1", geometry=Geometry(64, 64))
+
+
+def test_the_users_module_comes_back_as_it_was(colour_network, swatch):
+    colour_network.train()[3].register_forward_hook(lambda *_: None)
+    colour_network[3].weight.grad = torch.ones(3, 3)
+    before = [(m.training, len(m._forward_hooks), set(vars(m))) for m in colour_network.modules()]
+    assert cfxlib.explain(
+        colour_network, swatch("a.png", "red"), swatch("b.png", "blue"), method="goyal"
+    ).flipped
+    assert before == [
+        (m.training, len(m._forward_hooks), set(vars(m))) for m in colour_network.modules()
+    ]
+    assert colour_network[3].weight.requires_grad and colour_network[3].weight.grad.eq(1).all()
+
+
+def test_a_checkpoint_is_never_run_as_code(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    torch.save({"weight": Trap()}, tmp_path / "trap.pt")
+    with pytest.raises(CfxError, match="could run code"):
+        load_classifier("resnet18", checkpoint=tmp_path / "trap.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_classes_by_any_name(resnet18):
+    for name in ("golden retriever", "GOLDEN_Retriever", "n02099601-golden_retriever", "207", 207):
+        assert resnet18.class_index(name) == 207
+    assert resnet18.class_index("maltese") == 153
+    for name, message in {
+        "golden retreiver": "Did you mean: golden retriever",
+        "crane": "134.*517",
+        1000: "0 to 999",
+    }.items():
+        with pytest.raises(CfxError, match=message):
+            resnet18.class_index(name)
+
+
+def test_a_wrong_model_name_gets_a_suggestion():
+    with pytest.raises(CfxError, match="Did you mean: resnet50"):
+        load_classifier("resnt50")
+
+
+def test_the_regression_is_scikit_learns():
+    torch.manual_seed(0)
+    labels = torch.arange(60) % 3
+    inputs = 3 * torch.randn(60, 8) + labels[:, None] + 5
+    fitted = logistic_regression(inputs, labels, 3, penalty=2.0)
+    scaled = (inputs - inputs.mean(0)) / inputs.var(0, correction=0).mean().sqrt()
+    theirs = LogisticRegression(C=0.5, tol=1e-8).fit(scaled.double(), labels).predict_proba(scaled)
+    assert (inputs @ fitted[:, :-1].T + fitted[:, -1]).softmax(1).numpy() == pytest.approx(
+        theirs, abs=2e-3
+    )
+
+
+def test_a_fitted_head_learns_and_survives_saving(resnet18, bird_clf, birds, images, tmp_path):
+    labels = torch.tensor([sample.label for sample in birds.test])
+    assert (
+        predict(bird_clf, birds.test).argmax(1) == labels
+    ).float().mean() > 0.5  # chance is 1/12
+    assert resnet18(images).shape[1] == 1000 and not known_labels(resnet18, birds)
+    loaded = load_classifier(bird_clf.save(tmp_path), device="cpu")
+    assert loaded.classes == birds.classes
+    assert torch.allclose(loaded(images), bird_clf(images), atol=1e-4)
+    with pytest.raises(CfxError, match="holds a model already"):
+        bird_clf.save(tmp_path)
+
+
+def test_fine_tuning_trains_the_trunk_of_a_copy():
+    torch.manual_seed(0)
+    network = nn.Sequential(
+        nn.Conv2d(3, 8, 8, 8), nn.ReLU(), nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(8, 2)
+    )
+    clf, data = (
+        load_classifier(network, geometry=Geometry(32, 32), device="cpu"),
+        load_toybirds(4, 0),
+    )
+    labels = torch.tensor([sample.label for sample in data.train])
+    tuned = fine_tune(clf, data, epochs=20, learning_rate=3e-3, batch_size=48)
+    assert torch.equal(clf.network[0].weight, network[0].weight)
+    assert not torch.equal(tuned.network[0].weight, network[0].weight)
+    assert (predict(tuned, data.train).argmax(1) == labels).float().mean() > 0.25

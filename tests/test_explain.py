@@ -1,0 +1,147 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from PIL import Image
+
+import cfxlib
+from cfxlib import CfxError, casting
+from cfxlib.cli import main
+from cfxlib.plots.style import png
+from cfxlib.plots.swaps import swap_player
+
+
+@pytest.fixture(scope="module")
+def saved(bird_clf, tmp_path_factory):
+    return str(bird_clf.save(tmp_path_factory.mktemp("model")))
+
+
+def test_the_target_is_what_the_model_takes_the_distractors_for(colour_clf, swatch):
+    distractors = [
+        swatch(f"{n}.png", colour) for n, colour in enumerate(["red", "lime", "blue", "navy"])
+    ]
+    result = cfxlib.explain(colour_clf, swatch("query.png", "red"), distractors, method="goyal")
+    assert (result.source, result.target, result.flipped, result.pixel_flip) == (
+        "red",
+        "blue",
+        True,
+        True,
+    )
+    assert len(result.edits) == 25  # more than half of the 49 cells
+    assert {edit.distractor for edit in result.edits} == {2}  # its place among those given
+    assert "2 of 4 distractors were left out" in result.notes[0]
+
+
+def test_paths_images_and_tensors_agree(bird_clf, bird_folders):
+    paths = [min((bird_folders / name).iterdir()) for name in ("Ruby Finch", "Azure Jay")]
+    forms = [
+        paths,
+        [Image.open(path).copy() for path in paths],
+        [bird_clf.geometry.image(p)[None] for p in paths],
+    ]
+    first, *others = (
+        cfxlib.explain(bird_clf, *form, method="goyal", shortlist=8).edits for form in forms
+    )
+    assert first and others == [first, first]
+
+
+def test_a_folder_for_each_class_picks_target_and_distractors(colour_clf, swatch, tmp_path):
+    for name, colour in {"Red": "red", "green": "lime", "BLUE": "blue"}.items():
+        swatch(f"{name}/0.png", colour)
+    purplish, mistaken = swatch("Red/1.png", (200, 0, 150)), swatch("green/1.png", (200, 100, 150))
+    assert cfxlib.explain(colour_clf, purplish, tmp_path, method="goyal").target == "blue"
+    error = cfxlib.explain(colour_clf, mistaken, data=tmp_path, method="goyal")
+    assert (error.source, error.target, error.flipped) == ("red", "green", True)
+    assert "true class" in error.notes[0]
+
+
+def test_requests_that_make_no_sense_are_explained(colour_clf, swatch, monkeypatch):
+    red, blue = swatch("red.png", "red"), swatch("blue.png", "blue")
+    monkeypatch.setattr(casting, "MAX_DISTRACTORS", 2)
+    for distractors, target, message in (
+        (blue, "RED", "already takes the photo for the target"),
+        (red, None, "every distractor for 'red'"),
+        (blue, "green", "takes no distractor for 'green'. It sees: blue"),
+        (blue, "bleu", "Did you mean: blue"),
+        (None, "blue", "Give distractors"),
+        ([blue] * 3, None, "over the limit of 2"),
+        (torch.zeros(2, 224, 224, 3), None, "shape"),
+    ):
+        with pytest.raises(CfxError, match=message):
+            cfxlib.explain(colour_clf, red, distractors, target, method="goyal")
+
+
+def test_names_stay_text(colour_network, swatch):
+    names = [r"_$\frac$", "b", '<script>"&']
+    clf = cfxlib.load_classifier(colour_network, classes=names)
+    result = cfxlib.explain(
+        clf, swatch("a.png", (130, 0, 120)), swatch("b.png", "blue"), method="goyal"
+    )
+    figure = result.figure()
+    assert png(figure).startswith(b"\x89PNG")  # as a formula, the first name would raise
+    assert [text.get_text() for text in figure.axes[-1].get_legend().get_texts()] == names[::2]
+    assert "<script>" not in swap_player(result.details, names)
+
+
+@pytest.mark.parametrize("method", ["goyal", "wsae", "partswap", "cola-dce"])
+def test_cfx_explain_on_photos_without_annotations(saved, bird_folders, tmp_path, method, capsys):
+    photo, others = (
+        min((bird_folders / "Ruby Finch").iterdir()),
+        sorted((bird_folders / "Azure Jay").iterdir()),
+    )
+    command = ["explain", str(photo), "--distractors", *map(str, others[:3]), "--model", saved]
+    command += ["--method", method, "--out", str(tmp_path), *["-s", "t", "1"] * (method == "wsae")]
+    assert main(command) == 0
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["source"], result["target"]) == ("Ruby Finch", "Azure Jay")
+    assert len(result["concepts"]) == 20 if method == "cola-dce" else result["flipped"]
+    assert Image.open(tmp_path / "explanation.png").width > 900
+    assert main(command) == 1 and "exists already" in capsys.readouterr().err
+
+
+def test_cfx_explain_flips_the_stock_resnet_on_real_dogs(real_data, tmp_path):
+    photo, others = (
+        real_data / "dog-breeds/n02085936-Maltese_dog/n02085936_10073.jpg",
+        real_data / "dog-breeds/n02098413-Lhasa",
+    )
+    assert main(["explain", str(photo), "--distractors", str(others), "--out", str(tmp_path)]) == 0
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert result["flipped"] and result["target"].startswith("Lhasa")
+    assert {"query_cell", "distractor", "distractor_cell"} <= result["edits"][0].keys()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["gone.jpg"], "gone.jpg does not exist"),
+        (["--method", "wsea"], "Did you mean: wsae"),
+        (["-s", "shortlst", "3"], "Did you mean: shortlist"),
+        (["--model", "./gone"], "not a saved classifier"),
+        (["--model", "resnet18", "--checkpoint", "gone.pt"], "Cannot read the checkpoint"),
+        (["--device", "abacus"], "No device"),
+    ],
+)
+def test_a_mistake_gets_one_line(tmp_path, capsys, arguments, cause):
+    assert main(["explain", *arguments, "--out", str(tmp_path / "out")]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert cause in line and not (tmp_path / "out").exists()
+
+
+def test_no_network_gets_one_line(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    done = subprocess.run(
+        [sys.executable, "-m", "cfxlib.cli", "explain"],
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+    )
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and "check its name and the network" in line
+
+
+def test_help_imports_no_torch():
+    code = "import sys, cfxlib.cli; cfxlib.cli.build_parser(); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
