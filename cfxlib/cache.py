@@ -13,7 +13,7 @@ import platformdirs
 import safetensors.torch
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 T = TypeVar("T")
 

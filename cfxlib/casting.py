@@ -103,14 +103,14 @@ def cast(
         if wanted is None and truth is not None and labels[truth] != source:
             wanted = labels[truth]
             notes.append(
-                f"The model is wrong here, so the target is the true class, {clf.classes[wanted]!r}."
+                f"The model is wrong, so the target is the true class, {clf.classes[wanted]!r}."
             )
         if wanted is None:
             wanted = max(
                 (label for label in labels if label != source), key=beliefs.tolist().__getitem__
             )
         if needs_distractors:
-            given = [*(s for s in data.test + data.train if labels[s.label] == wanted)][:POOL]
+            given += [s for s in data.test + data.train if labels[s.label] == wanted][:POOL]
             if not given:
                 raise CfxError(f"{data.name} has no photos of {clf.classes[wanted]!r}.")
     if not given:

@@ -2,6 +2,8 @@
 
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -24,6 +26,17 @@ def pick_device(device: str | torch.device | None = None) -> torch.device:
     return torch.device(name)
 
 
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Keep CUDA's convolutions from rounding to TF32, which would change near-tied edits."""
+    settings = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, settings.fp32_precision = settings.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
+
+
 def half_precision(device: torch.device) -> torch.autocast:
     """bfloat16 where the hardware has it, for work that rounding does not hurt."""
     native = {
@@ -38,4 +51,5 @@ def describe_hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     threads, kind = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
-    return f"{platform.machine()} {device.type.upper()} ({kind}), {threads} thread{'s' * (threads > 1)}"
+    chip = f"{platform.machine()} {device.type.upper()} ({kind})"
+    return f"{chip}, {threads} thread{'s' * (threads > 1)}"

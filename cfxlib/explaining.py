@@ -58,7 +58,8 @@ class Explanation:
         count = f" in {len(self.edits)} edit{'s' * (len(self.edits) != 1)}" if self.edits else ""
         if not self.flipped:
             return f"{short(self.source)} did not become {short(self.target)}: {self.reason}."
-        pasted = f" Pasting the pixels {'flips it too' if self.pixel_flip else 'alone does not flip it'}."
+        effect = "flips it too" if self.pixel_flip else "alone does not flip it"
+        pasted = f" Pasting the pixels {effect}."
         return (
             f"{short(self.source)} became {short(self.target)}{count}.{pasted * bool(self.edits)}"
         )
@@ -83,6 +84,7 @@ class Explanation:
         return folder
 
 
+@torch.inference_mode(False)  # the methods need gradients, whatever mode the caller is in
 @torch.no_grad()
 def explain(
     model: Classifier | str | Path | torch.nn.Module | None = None,
@@ -107,7 +109,7 @@ def explain(
     method settings.
     """
     settings = method_settings(method, **changes)
-    is_swap = isinstance(settings, SwapSettings)
+    is_swap, is_asked = isinstance(settings, SwapSettings), target is not None
     if photo is None and distractors is not None:
         raise CfxError("Give the photo to explain as well as its distractors.")
     if data is None and photo is None:
@@ -135,8 +137,10 @@ def explain(
     painter = load_diffusion(diffusion, clf.device)
     settings = method_settings(method, text=painter.text is not None, **changes)
     assert isinstance(settings, DiffusionSettings)
-    references = dataset and References(clf, dataset.train or dataset.test, settings.layer)
-    if settings.targets != "given":
+    references = None
+    if dataset is not None:
+        references = References(clf, dataset.train or dataset.test, settings.layer)
+    if settings.targets != "given" and not is_asked:
         roles.target = choose_target(
             settings.targets, clf, roles.query.image, references, dataset, seed
         )

@@ -51,7 +51,7 @@ def survey(
     Each class is the one that the model gives most of those photos; the others are left out.
     The default method may edit anywhere, so that it can find a shortcut in the background.
     """
-    settings = method_settings(method, **{"max_distractors": 20, "shortlist": 64} | changes)
+    settings = method_settings(method, max_distractors=20, shortlist=64).changed(**changes)
     assert isinstance(settings, SwapSettings)  # the sampler has no such settings
     (source, queries), (target, donors) = _majority(clf, photos), _majority(clf, distractors)
     if source == target:

@@ -29,26 +29,28 @@ profile = "demo"  # the data, models and sizes [demo|photos|paper]
 data = ""  # the profile's data folder; empty draws or downloads it
 seed = 0  # which photos are explained, and with which distractors [0..1000000]
 queries = 0  # photos behind a row of a table; 0 is the profile's number [0..100000]
-example = 0  # the query that the pictures follow [0..100]
+example = 0  # which of the surest queries the pictures follow [0..100]
 
 # %%
 import torch
 
 import cfxlib
 from cfxlib.course.lab import Lab
-from cfxlib.course.showing import say, show, show_results, value
+from cfxlib.course.showing import counted, say, show, show_results, value
 from cfxlib.plots.style import overlay, sheet
 from cfxlib.plots.swaps import swap_figure, swap_player, swap_rows
 
 lab = Lab(profile, data, seed, queries)
-clf, query = lab.clf, lab.queries[example]
+clf, query = lab.clf, lab.examples[example]
 made = lab.swap(query, "goyal")
 
 # %% tags=["remove-input"]
 show(swap_figure(made, clf.classes), f"Goyal's method on one photo ({lab.about}).")
 
 # %% [markdown]
-# Read the picture from the left. The photo being explained is the **query**. Beside it is a
+# The pictures in this book follow photos that the model is sure of, and the tables take photos at
+# random. Read this one from the left.
+# The photo being explained is the **query**. Beside it is a
 # **distractor**: a photo that the model takes for the **target** class. Frames with the same
 # number are one **edit**: the query's region is replaced with the distractor's. The chart shows
 # the model's belief moving from the **source** class to the target, edit by edit.
@@ -222,7 +224,7 @@ in_place = cfxlib.search_edits(
     clf.head, cells[0], cells[1:], query.target, allowed=torch.eye(49, dtype=torch.bool)
 )
 # Replacing all 49 cells gives the distractor's own grid, so this search cannot fail.
-say(f"It flips after {len(in_place.edits)} edits. The free search needed {len(edits)}.")
+say(f"It flips after {counted(len(in_place.edits), 'edit')}. The free search needed {len(edits)}.")
 
 # %% [markdown]
 # **2.** Break the method: use the query's mirror image as the distractor. Can the search reach the
@@ -232,7 +234,7 @@ say(f"It flips after {len(in_place.edits)} edits. The free search needed {len(ed
 mirrored = clf.features(images[:1].flip(-1))
 trick = cfxlib.search_edits(clf.head, cells[0], mirrored, query.target, shortlist=64)
 say(
-    f"Yes, after {len(trick.edits)} edits: removing the source's evidence was enough."
+    f"Yes, after {counted(len(trick.edits), 'edit')}: removing the source's evidence was enough."
     if trick.flipped
     else f"Not here: {trick.reason}."
 )

@@ -26,8 +26,8 @@ profile = "demo"  # the data, models and sizes [demo|photos|paper]
 data = ""  # the profile's data folder; empty draws or downloads it
 seed = 0  # which photos are explained, and with which distractors [0..1000000]
 queries = 0  # photos behind a row of a table; 0 is the profile's number [0..100000]
-example = 1  # the query that the pictures follow [0..100]
-cover = 0.0  # the share of a cell that the mask must cover [0..1]
+example = 1  # which of the surest queries the pictures follow [0..100]
+cover = 0.0  # the share of a query cell that the mask must cover [0..1]
 
 # %%
 import torch
@@ -41,7 +41,7 @@ from cfxlib.plots.swaps import swap_rows
 from cfxlib.swap import maps
 
 lab = Lab(profile, data, seed, queries)
-clf, query = lab.clf, lab.queries[example]
+clf, query = lab.clf, lab.examples[example]
 mapped = {"mask": "sam", "weighted_map": True, "cover": cover}
 pair = [lab.swap(query, "goyal"), lab.swap(query, "goyal", **mapped)]
 
@@ -85,8 +85,9 @@ print("the three strongest cells:", sorted(attribution.topk(3).indices.tolist())
 # M_{\text{sem}} = S_q \circ M_c
 # $$ (semantic)
 #
-# A cell counts if the mask touches it at all, since the paper keeps every value that is not zero.
-# The parameter `cover` can ask for more.
+# The paper does not say how much of a cell the mask must cover. In the query we take any cell that
+# it touches (the parameter `cover` can ask for more). In a distractor, which has cells to spare, we
+# ask for 30%.
 
 # %% tags=["nbval-check-output"]
 [mask] = Segmenter(size=lab.settings("wsae").sam_size).masks([view], clf.device)  # (224, 224)

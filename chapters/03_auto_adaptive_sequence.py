@@ -26,7 +26,7 @@ profile = "demo"  # the data, models and sizes [demo|photos|paper]
 data = ""  # the profile's data folder; empty draws or downloads it
 seed = 0  # which photos are explained, and with which distractors [0..1000000]
 queries = 0  # photos behind a row of a table; 0 is the profile's number [0..100000]
-example = 1  # the query that the pictures follow [0..100]
+example = 1  # which of the surest queries the pictures follow [0..100]
 t = 0.5  # the share of the weight that the chosen cells must hold [0.01..1]
 
 # %%
@@ -34,14 +34,23 @@ import seaborn as sns
 import torch
 
 from cfxlib.course.lab import Lab
-from cfxlib.course.showing import compare, curves, per_query, say, show, show_results, value
+from cfxlib.course.showing import (
+    compare,
+    counted,
+    curves,
+    per_query,
+    say,
+    show,
+    show_results,
+    value,
+)
 from cfxlib.course.tables import stored
 from cfxlib.plots.style import sheet, spotlight, styled_figure
 from cfxlib.swap import maps
 from cfxlib.swap.methods import object_cells
 
 lab = Lab(profile, data, seed, queries)
-clf, query = lab.clf, lab.queries[example]
+clf, query = lab.clf, lab.examples[example]
 view = query.sample.view()
 cells = clf.features(view.image[None])
 on_bird, _ = object_cells([view], (7, 7), lab.settings("wsae"), clf.device)
@@ -54,7 +63,7 @@ kept = {
 show(
     sheet(
         [[spotlight(view.image, torch.isin(torch.arange(49), chosen)) for chosen in kept.values()]],
-        [f"t = {x}: {len(chosen)} cells" for x, chosen in kept.items()],
+        [f"t = {x}: {counted(len(chosen), 'cell')}" for x, chosen in kept.items()],
     ),
     f"The cells that may be edited as the threshold falls ({lab.about}, one query).",
 )
@@ -183,7 +192,7 @@ show_results(sides, metrics, f"Which distractor cells may be used ({lab.about_qu
 real = stored("distractor_side")
 metrics += ["candidates", "seconds"]
 show_results(real, metrics, "Table 5: 20 species of CUB, ResNet-50, shortlist.", "distractor_side")
-say("On real birds: " + compare(real, "flip_rate", "mask", "map and sequence"))
+say(compare(real, "flip_rate", "mask", "map and sequence"))
 say(compare(real, "same_kp", "mask", "map and sequence"))
 
 # %% [markdown]
@@ -200,7 +209,8 @@ say(compare(real, "same_kp", "mask", "map and sequence"))
 # %% tags=["solution"]
 sharp = maps.editing_sequence(maps.cell_weights(20 * semantic), t)
 say(
-    f"It has {len(sharp)} cells in place of {len(sequence)}: the unstated scale acts as a second t."
+    f"It has {counted(len(sharp), 'cell')} in place of {len(sequence)}. "
+    "The unstated scale acts as a second t."
 )
 
 # %% [markdown]

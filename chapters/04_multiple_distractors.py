@@ -27,7 +27,7 @@ profile = "demo"  # the data, models and sizes [demo|photos|paper]
 data = ""  # the profile's data folder; empty draws or downloads it
 seed = 0  # which photos are explained, and with which distractors [0..1000000]
 queries = 0  # photos behind a row of a table; 0 is the profile's number [0..100000]
-example = 1  # the query that the pictures follow [0..100]
+example = 1  # which of the surest queries the pictures follow [0..100]
 u = 0.2  # the share of the pairs that the similarity filter keeps [0.01..1]
 weight = 0.1  # lambda: how much similarity counts beside the target's probability [0..10]
 
@@ -45,7 +45,7 @@ from cfxlib.plots.style import overlay, sheet
 from cfxlib.plots.swaps import swap_figure, swap_player
 
 lab = Lab(profile, data, seed, queries)
-clf, query = lab.clf, lab.queries[example]
+clf, query = lab.clf, lab.examples[example]
 made = lab.swap(query, "wsae", u=u, weight=weight)
 
 # %% tags=["remove-input"]
@@ -148,7 +148,7 @@ show_results(losses, metrics, f"The two ingredients ({lab.about_quick}).")
 real = stored("losses")
 metrics += ["candidates", "seconds"]
 show_results(real, metrics, "Table 4: 20 species of CUB, ResNet-50, shortlist.", "losses")
-say("On real birds: " + compare(real, "same_kp", "neither", "similarity"))
+say(compare(real, "same_kp", "neither", "similarity"))
 say(
     "The paper also credits the selection function with fewer edits and a higher Near-KP. "
     + compare(real, "near_kp", "similarity", "both")
@@ -172,7 +172,7 @@ metrics = ["flip_rate", "same_kp", "edits", "pairs", "candidates", "seconds"]
 show_results(real, metrics, "Table 7 for u: 20 species of CUB, ResNet-50, shortlist.", "sweep_u")
 rises = value(real, "0.1", "same_kp") > value(real, "1.0", "same_kp")
 say(
-    f"In the paper Same-KP falls as the filter tightens. Here it {'rises' if rises else 'does too'}. "
+    f"The paper's Same-KP falls as u does. On our birds it {'rises' if rises else 'does too'}. "
     + compare(real, "same_kp", "1.0", "0.1")
 )
 

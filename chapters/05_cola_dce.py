@@ -27,10 +27,12 @@ profile = "demo"  # the data, models and sizes [demo|photos|paper]
 data = ""  # the profile's data folder; empty draws or downloads it
 seed = 0  # which photos are explained, and with which distractors [0..1000000]
 queries = 0  # photos behind a row of a table; 0 is the profile's number [0..100000]
-example = 0  # the query that the pictures follow [0..100]
+example = 0  # which of the surest queries the pictures follow [0..100]
 k = 20  # the number of concepts that may change [1..512]
 
 # %%
+from itertools import pairwise
+
 import torch
 from IPython.display import HTML
 
@@ -47,7 +49,7 @@ from cfxlib.plots.painting import difference, painting_figure, painting_player
 from cfxlib.plots.style import sheet, short
 
 lab = Lab(profile, data, seed, queries, family="diffusion")
-clf, model, query = lab.clf, lab.painter, lab.queries[example]
+clf, model, query = lab.clf, lab.painter, lab.examples[example]
 image, target = query.sample.view(clf.geometry).image[None], query.target
 references = References(clf, lab.data.train)
 painted = paint(model, clf, image, [target], lab.settings("cola-dce", k=k), keep_frames=True)
@@ -55,7 +57,7 @@ painted = paint(model, clf, image, [target], lab.settings("cola-dce", k=k), keep
 # %% tags=["remove-input"]
 show(
     painting_figure(painted, clf.classes, references),
-    f"A counterfactual and its strongest concepts, as in the paper's Figures 1 and 2 ({lab.about}).",
+    f"A counterfactual and its strongest concepts, after the paper's Figures 1, 2 ({lab.about}).",
 )
 
 # %% [markdown]
@@ -117,7 +119,7 @@ no_class, wanted = (model.conditions(clf.classes, [c]) for c in (None, target))
 times, z0 = timesteps(model, s.signal, s.steps), model.encode(image)
 a = model.signal(times[0])
 z = a**0.5 * z0 + (1 - a) ** 0.5 * seeded_noise(z0.shape[1:], [0]).to(z0)
-for now, then in zip(times, times[1:], strict=False):
+for now, then in pairwise(times):
     z, a, b = z.detach().requires_grad_(), model.signal(now), model.signal(then)
     free = model.noise(z, now, no_class)
     delta = (model.noise(z, now, wanted) - free).detach()
@@ -240,7 +242,7 @@ batch = lab.queries[:2]
 originals = torch.stack([one.sample.view(clf.geometry).image for one in batch])
 variants = {
     "LDCE": lab.settings("ldce"),
-    "CoLa-DCE": lab.settings("cola-dce", k=k, spatial=0.0),
+    "CoLa-DCE": lab.settings("cola-dce", k=k, spatial=0.0, confine=0.0),
     "with spatial masks": lab.settings("cola-dce", k=k),
 }
 made = [
@@ -264,7 +266,16 @@ show(
 both = stored("painting")
 metrics = ["flip_rate", "judge_rate", "l1", "truth_share"]
 show_results(both, metrics, "Stored results with ResNet-18. Only toybirds have known true parts.")
-say("On toybirds: " + compare(both[both["data"] == "toybirds"], "truth_share", "ldce", "cola-dce"))
+say(
+    "Take the toybirds. "
+    + compare(both[both["data"] == "toybirds"], "truth_share", "ldce", "cola-dce")
+)
+
+# %% [markdown]
+# Give the credit where it is due. The concept layer's 7 × 7 grid is too coarse to single out a
+# small part. So with the fast sampler, spatial conditioning also *confines* the change in the
+# picture: changes much weaker than the strongest are undone. The row without that step shows what
+# the paper's masks achieve alone.
 
 # %% [markdown]
 # ## A mistake, explained
@@ -280,7 +291,7 @@ truth, photo = labels[wrong.label], wrong.view(clf.geometry).image[None]
 mended = paint(model, clf, photo, [truth], lab.settings("cola-dce", k=k))
 show(
     painting_figure(mended, clf.classes, references, shown=2),
-    f"The worst mistake among {len(tests)} test photos: it is a {clf.classes[truth]} ({lab.about}).",
+    f"The worst mistake in {len(tests)} test photos: it is a {clf.classes[truth]} ({lab.about}).",
 )
 
 # %% [markdown]
@@ -293,7 +304,7 @@ show(
 real = both[both["data"] != "toybirds"]
 say(
     f"On real birds CoLa-DCE flips {value(real, 'cola-dce', 'flip_rate'):.0%} of the photos, and "
-    f"the judge agrees on {value(real, 'cola-dce', 'judge_rate'):.0%}. In between are pictures that "
+    f"the judge agrees on {value(real, 'cola-dce', 'judge_rate'):.0%}. The rest are pictures that "
     "convince only the classifier that guided them."
 )
 
@@ -307,12 +318,12 @@ say(
 #
 # ## Exercises
 #
-# **1.** Under the paper's sampler, CoLa-DCE lifts its mask for the last steps ($t < 50$), as its
-# author's code appears to. Then *any* concept may change. Compare lifting with not lifting, for a
-# single concept and, to see the effect, from $t < 300$.
+# **1.** CoLa-DCE lifts its mask for the last few steps. The paper does not say so, but its author's
+# code appears to, and we follow it. In those steps *any* concept may change. Compare lifting with
+# not lifting, for a single concept.
 
 # %% tags=["solution"]
-for lift in (0, 300):
+for lift in (0, lab.settings("cola-dce").lift_below):
     one = paint(model, clf, image, [target], lab.settings("cola-dce", k=1, lift_below=lift))
     say(f"With lift_below={lift}, the target reaches {one.after[0, target]:.0%}.")
 
@@ -322,9 +333,9 @@ for lift in (0, 300):
 
 # %% tags=["solution"]
 weakest = select_concepts(clf, image, targets, k=10_000).channels[0, -3:].tolist()
-own = paint(model, clf, image, [target], lab.settings("cola-dce", concepts=weakest))
+own = paint(model, clf, image, [target], lab.settings("cola-dce", concepts=weakest, lift_below=0))
 say(
     f"With concepts {weakest} the target reaches {own.after[0, target]:.0%}, against "
-    f"{painted.after[0, target]:.0%} with the top {k}. The push is scaled to the same length either "
-    "way, so weak concepts can still move the picture: read the concepts as limits, not as causes."
+    f"{painted.after[0, target]:.0%} with the top {k}. The push has the same length either "
+    "way, so even weak concepts change pixels. Only the probability says whether it helped."
 )

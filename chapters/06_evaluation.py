@@ -42,7 +42,7 @@ from cfxlib.plots.style import styled_figure
 from cfxlib.plots.swaps import swap_rows
 
 lab = Lab(profile, data, seed, queries)
-made = [lab.swap(lab.queries[0], method) for method in ("goyal", "wsae")]
+made = [lab.swap(lab.examples[0], method) for method in ("goyal", "wsae")]
 
 # %% tags=["remove-input"]
 figure = swap_rows(made, ["goyal", "wsae"])
@@ -57,7 +57,7 @@ show(figure, f"Edits are scored by the keypoints (dots) inside their frames ({la
 #
 # | metric | what it counts | better |
 # | --- | --- | --- |
-# | flipped | the share of attempts that reach the target; the diffusion papers say *flip ratio* | ↑ |
+# | flipped | the share of attempts that reach the target, also called the *flip ratio* | ↑ |
 # | Near-KP | for each edit, ½ for each of its two cells that holds a keypoint | ↑ |
 # | Same-KP | for each edit, 1 if its two cells hold the same part, left and right being alike | ↑ |
 # | edits | the mean number of edits, over the queries that flipped | ↓ |
@@ -131,7 +131,7 @@ show_results(table, metrics, f"This run ({', '.join(d.name for d in lab.datasets
 birds = stored("methods", data="CUB, 20 species")
 show_results(birds, [*metrics, "seconds"], "Table 2 on 20 species of CUB.", paper="methods")
 resnet = birds[birds["model"] == "resnet50"]
-say("With ResNet-50: " + compare(resnet, "same_kp", "goyal", "wsae"))
+say("Take ResNet-50. " + compare(resnet, "same_kp", "goyal", "wsae"))
 say(compare(resnet, "near_kp", "vandenhende", "wsae"))
 say(compare(resnet, "same_kp", "vandenhende", "wsae"))
 ratio = value(resnet, "vandenhende", "seconds") / value(resnet, "wsae", "seconds")
@@ -157,6 +157,7 @@ flips = records.query("flipped")
 sns.stripplot(flips, x="method", y="probability", hue="method", jitter=False, ax=left)
 sns.scatterplot(flips, x="seconds", y="probability", hue="method", style="method", ax=right)
 right.set(xscale="log")
+sns.move_legend(right, "upper left", bbox_to_anchor=(1, 1))
 show(figure, f"The target's final probability, and against time ({lab.about}, n = {lab.n}).")
 means = flips.groupby("method")["probability"].mean()
 say(
@@ -201,21 +202,23 @@ published = stored("published", table="targets").pivot(
 )
 show_table(published.reset_index(), "Published: ImageNet, VGG-16 with batch norm, n = 1,000.")
 on_birds = larger[larger["data"] != "toybirds"]
-say("On real birds: " + compare(on_birds, "flip_rate", "ldce, wordnet", "ldce, attribution"))
+say("Take the real birds. " + compare(on_birds, "flip_rate", "ldce, wordnet", "ldce, attribution"))
 
 # %% [markdown]
 # Its Figure 3b puts every setting on one plane: realism against success. The best corner is the
 # top left.
 
 # %% tags=["hide-input"]
-points = larger.pivot(
-    index=["data", "model", "row"], columns="metric", values="value"
-).reset_index()
-figure = styled_figure(9, 3.4)
+points = (
+    larger.rename(columns={"row": "method"})
+    .pivot(index=["data", "model", "method"], columns="metric", values="value")
+    .reset_index()
+)
+figure = styled_figure(9, 4.2)
 for ax, (name, group) in zip(figure.subplots(1, 2), points.groupby("data"), strict=True):
-    sns.scatterplot(group, x="fid", y="flip_rate", hue="row", style="model", s=70, ax=ax)
+    sns.scatterplot(group, x="fid", y="flip_rate", hue="method", style="model", s=70, ax=ax)
     ax.set(title=name, xlabel="FID", ylabel="flip ratio", ylim=(0, 1.05))
-    ax.legend(fontsize=7)
+    ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, fontsize=8)
 show(figure, "FID against flip ratio for the stored results above, whose table gives each n.")
 
 # %% [markdown]
@@ -238,7 +241,7 @@ say(compare(masks, "near_kp", "SAM, keypoint prompts", "SAM, no annotations"))
 # method can improve its score by giving up.
 
 # %%
-runs = {f"stop after {n}": lab.run("goyal", max_edits=n, shortlist=64) for n in (49, 3, 2)}
+runs = {f"stop after {n}": lab.run("goyal", max_edits=n, shortlist=64) for n in (49, 2, 1)}
 for name, run in runs.items():
     summary = run.summary
     print(f"{name}: {summary['flip_rate']:.0%} flipped, {summary.get('edits', 0):.1f} edits")
@@ -299,7 +302,7 @@ with torch.no_grad():
 nothing = realism(features[:16], features[:16])
 floor = realism(features[:16], inception_features(round_trip, lab.clf.device))
 say(
-    f"Changing nothing scores FID {abs(nothing['fid']):.0f} but sFID {nothing['sfid']:.0f}. The round "
-    f"trip alone scores FID {floor['fid']:.0f} (n = 16): the floor for the paper's sampler. The fast "
-    "one adds only its change to the original, and so can go below it."
+    f"Changing nothing scores FID {abs(nothing['fid']):.0f} but sFID {nothing['sfid']:.0f}. "
+    f"The round trip alone scores FID {floor['fid']:.0f} (n = 16), the floor for the paper's "
+    "sampler. The fast one adds only its change to the original, and so can go below it."
 )

@@ -27,8 +27,8 @@ profile = "demo"  # the data, models and sizes [demo|photos|paper]
 data = ""  # the profile's data folder; empty draws or downloads it
 seed = 0  # which photos are explained, and with which distractors [0..1000000]
 queries = 0  # photos behind a row of a table; 0 is the profile's number [0..100000]
-example = 0  # the query that the pictures follow [0..100]
-tag_size = 32  # the side of the planted tag, in pixels [8..64]
+example = 0  # which of the surest queries the pictures follow [0..100]
+tag_size = 56  # the width of the planted tag, in pixels [10..60]
 
 # %%
 from dataclasses import dataclass, replace
@@ -42,7 +42,7 @@ from torch.nn.functional import avg_pool2d, normalize
 
 import cfxlib
 from cfxlib.course.lab import Lab
-from cfxlib.course.showing import compare, say, show, show_results, value
+from cfxlib.course.showing import compare, counted, say, show, show_results, value
 from cfxlib.course.tables import stored
 from cfxlib.data.dataset import Sample
 from cfxlib.models.parts import objectness, patch_features
@@ -50,7 +50,7 @@ from cfxlib.plots.style import overlay, sheet, styled_figure
 from cfxlib.plots.swaps import swap_figure, swap_player
 
 lab = Lab(profile, data, seed, queries)
-clf, query = lab.clf, lab.queries[example]
+clf, query = lab.clf, lab.examples[example]
 made = lab.swap(query, "partswap")
 
 # %% tags=["remove-input"]
@@ -66,7 +66,7 @@ show(swap_figure(made, clf.classes), f"partswap, which reads no annotation ({lab
 #
 # $$
 # m_{ij} = \sum_{p \in i} \sum_{q \in j} o_p\, o_q\;
-# \operatorname{softmax}_p\!\big(c_{pq} / \tau\big)\, \operatorname{softmax}_q\!\big(c_{pq} / \tau\big)
+# \operatorname{softmax}_p(c_{pq} / \tau)\, \operatorname{softmax}_q(c_{pq} / \tau)
 # $$ (match)
 #
 # An eye has one counterpart and scores near 1. A feather has fifty and scores near 0. The factor
@@ -116,12 +116,12 @@ ablation = stored("partswap")
 points = birds.pivot(index="row", columns="metric", values="value").reset_index()
 path = ablation[ablation["row"].str.match("weight|partswap")]
 path = path.pivot(index="row", columns="metric", values="value").sort_values("edits")
-figure = styled_figure(6.5, 3.4)
+figure = styled_figure(8, 3.4)
 ax = figure.subplots()
-ax.plot(path["edits"], path["same_kp"], ":", c="grey", label="partswap as its weight grows")
+ax.plot(path["edits"], path["same_kp"], ":", c="grey", label="partswap, weight 0 to 1")
 sns.scatterplot(points, x="edits", y="same_kp", hue="row", style="row", s=90, ax=ax)
 ax.set(xlabel="edits", ylabel="Same-KP", ylim=0)
-ax.legend()
+ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
 show(figure, f"The top left is best (20 species of CUB, ResNet-50, n = {birds['n'].iloc[0]}).")
 
 # %% tags=["remove-input"]
@@ -142,8 +142,8 @@ say(compare(ablation, "same_kp", "partswap", "cosine in place of matches"))
 # %%
 exact = cfxlib.search_edits(*problem, bonus=bonus, finish=s.finish)
 say(
-    f"The exact search scored {exact.candidates:,} pairs for {len(exact.edits)} edits, and the "
-    f"shortlist {found.candidates:,} for {len(found.edits)}."
+    f"The exact search scored {exact.candidates:,} pairs for {counted(len(exact.edits), 'edit')}, "
+    f"and the shortlist {found.candidates:,} for {len(found.edits)}."
 )
 
 # %% tags=["remove-input"]
@@ -162,7 +162,8 @@ show_results(stored("shortlist"), metrics, "20 species of CUB, ResNet-50, 20 dis
 #   background stay as they were.
 # - It weights the push by the length of $\Delta$ at each position (`focus`), and leans it towards
 #   $\Delta$'s direction (`lean`). The classifier still chooses where to change and how much, but
-#   the denoiser has more say in *how* than it has in LDCE. Set both to 0 to take that say away.
+#   the denoiser has more say in *how* than it has in LDCE. That say fades in the second half of the
+#   steps. Set both to 0 to take it away.
 
 # %% tags=["remove-input"]
 samplers = stored("samplers")
@@ -180,7 +181,7 @@ for name, lines in samplers.groupby("data"):
 
 # %%
 toy, toy_painting = Lab("demo", "", seed, queries), Lab("demo", "", seed, queries, "diffusion")
-bird, other = toy.queries[example].sample, toy.queries[example].target
+bird, other = toy.examples[example].sample, toy.examples[example].target
 now, then = bird.view().image, bird.as_species(other).view().image
 show(
     sheet(
@@ -203,7 +204,9 @@ show(
 swaps = toy.table("methods", ["goyal", "partswap"])
 metrics = ["flip_rate", "truth_share", "truth_found", "pixel_flip_rate"]
 show_results(
-    pd.concat([swaps, toy_painting.table("painting", fid=False)]), metrics, "This run (toybirds)."
+    pd.concat([swaps, toy_painting.table("painting", ["ldce", "cola-dce"], fid=False)]),
+    metrics,
+    "This run (toybirds).",
 )
 
 # %% tags=["remove-input"]
@@ -211,7 +214,7 @@ larger = pd.concat(stored(name, data="toybirds") for name in ("methods", "painti
 show_results(larger, metrics, "Stored results (toybirds, ResNet-18).")
 say(
     f"On real birds, pasting the pixels of a partswap explanation flips the network "
-    f"{value(birds, 'partswap', 'pixel_flip_rate'):.0%} of the time. A cell sees far beyond its own "
+    f"{value(birds, 'partswap', 'pixel_flip_rate'):.0%} of the time. A cell sees beyond its own "
     "square, so read a swap as a pointer to a region, not as a photo that would flip the model."
 )
 
@@ -233,9 +236,9 @@ class Tagged(Sample):
 
     def load(self):
         photo = self.bird.load().photo.copy()
-        for inset, colour in enumerate(["black", "magenta", "white", "magenta"]):
-            near, far = 16 + inset * tag_size // 8, 16 + tag_size - inset * tag_size // 8
-            ImageDraw.Draw(photo).rectangle((near, near, far, far), colour)
+        for ring, colour in enumerate(["red", "white", "red", "white", "red"]):
+            near, far = 20 + ring * tag_size // 10, 20 + tag_size - ring * tag_size // 10
+            ImageDraw.Draw(photo).ellipse((near, near, far, far), colour)
         return replace(self.bird.load(), photo=photo)
 
 
@@ -266,7 +269,7 @@ show(after[0].figure(), "The same photos, after refitting on mended data (toybir
 
 # %% tags=["remove-input"]
 say(
-    f"The tag's corner took {before[1]:.0%} of the edits' effect before mending, and {after[1]:.0%} "
+    f"The tag's corner took {before[1]:.0%} of the effect before mending, and {after[1]:.0%} "
     f"after. A direct test agrees: the tag alone made {before[2]:.0%} of the Azure Jays pass for "
     f"Scarlet before, and {after[2]:.0%} after."
 )
@@ -299,4 +302,4 @@ say(
 # %% tags=["solution"]
 for size in (1, 4, 16, 64):
     short = cfxlib.search_edits(*problem, bonus=bonus, finish=s.finish, shortlist=size)
-    print(f"{size:>2} pairs an edit: {len(short.edits)} edits")
+    print(f"{size:>2} pairs an edit: {counted(len(short.edits), 'edit')}")

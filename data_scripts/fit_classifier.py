@@ -29,9 +29,7 @@ def main() -> None:
         else fit_head(clf, data)
     )
     print("Saved", clf.save(args.out))
-    print(
-        f"Top-1 on {len(data.test)} test photos: {confusion(clf, data).trace() / len(data.test):.3f}"
-    )
+    print(f"Top-1 on the test photos: {confusion(clf, data).trace() / len(data.test):.3f}")
 
 
 raise SystemExit(guarded(main))

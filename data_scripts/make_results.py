@@ -61,6 +61,8 @@ def main() -> None:
             flush=True,
         )
     lines = measure(runs).assign(command=command(), hardware=describe_hardware(clf.device))
+    if args.table in ("painting", "targets", "concepts"):  # "samplers" is the one that is timed
+        lines = lines[lines["metric"] != "seconds"]
     path = course_root() / "book" / "results" / f"{args.table}.csv"
     if path.exists():
         old, keys = pd.read_csv(path, dtype={"row": str}), ["data", "model", "row"]

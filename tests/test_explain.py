@@ -47,6 +47,12 @@ def test_paths_images_and_tensors_agree(bird_clf, bird_folders):
     assert first and others == [first, first]
 
 
+def test_the_callers_inference_mode_does_not_matter(colour_network, swatch):
+    with torch.inference_mode():
+        photos = swatch("a.png", "red"), swatch("b.png", "blue")
+        assert cfxlib.explain(colour_network, *photos, method="goyal", shortlist=4).flipped
+
+
 def test_a_folder_for_each_class_picks_target_and_distractors(colour_clf, swatch, tmp_path):
     for name, colour in {"Red": "red", "green": "lime", "BLUE": "blue"}.items():
         swatch(f"{name}/0.png", colour)
@@ -77,7 +83,7 @@ def test_names_stay_text(colour_network, swatch):
     names = [r"_$\frac$", "b", '<script>"&']
     clf = cfxlib.load_classifier(colour_network, classes=names)
     result = cfxlib.explain(
-        clf, swatch("a.png", (130, 0, 120)), swatch("b.png", "blue"), method="goyal"
+        clf, swatch("a.png", (140, 0, 90)), swatch("b.png", "blue"), method="goyal"
     )
     figure = result.figure()
     assert png(figure).startswith(b"\x89PNG")  # as a formula, the first name would raise

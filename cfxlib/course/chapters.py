@@ -150,13 +150,14 @@ class Chapter:
                 nbformat.write(notebook, draft)
                 try:
                     bar: Any = {"desc": self.path.stem, "disable": None}
+                    quiet = {"progress_bar": bar, "extra_arguments": ["--log-level=ERROR"]}
                     papermill.execute_notebook(
-                        draft, draft, kernel_name="python3", cwd=root, progress_bar=bar
+                        draft, draft, kernel_name="python3", cwd=root, **quiet
                     )
                 except papermill.PapermillExecutionError as error:
                     failed = draft.replace(saved.with_name(f"{self.path.stem}-failed.ipynb"))
                     raise CfxError(
-                        f"{self.path.stem} stopped with {error.ename}: {error.evalue} (see {failed})"
+                        f"{self.path.stem} raised {error.ename}: {error.evalue} (see {failed})"
                     ) from error
         executed = [cell for cell in nbformat.read(saved, 4).cells if cell.cell_type == "code"]
         for cell, ran in zip(code, executed, strict=True):

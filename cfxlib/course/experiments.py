@@ -1,4 +1,4 @@
-"""The rows of every table, as a method and its changes. Chapters and the results script share them."""
+"""The rows of every table, as a method and its changes, for chapters and stored results alike."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ Rows = dict[str, tuple[str, dict[str, Any]]]
 
 TENTHS = [n / 10 for n in range(1, 11)]
 WS = {"mask": "sam", "weighted_map": True}
-ADDED = {
+ADDED: dict[str, dict[str, Any]] = {
     "": {},
     " + WS without mask + AES": {"weighted_map": True, "sequence": True},
     " + WS": WS,
@@ -60,7 +60,11 @@ TABLES: dict[str, Rows] = {
         for method in ("vandenhende", "wsae", "partswap")
         for kind, size in (("exact", 0), ("shortlist", 64))
     },
-    "painting": {"ldce": ("ldce", {}), "cola-dce": ("cola-dce", {})},
+    "painting": {
+        "ldce": ("ldce", {}),
+        "cola-dce": ("cola-dce", {}),
+        "cola-dce, not confined": ("cola-dce", {"confine": 0.0}),
+    },
     "targets": {
         f"{method}, {kind}": (method, {"targets": kind})
         for method, kinds in (
@@ -70,7 +74,7 @@ TABLES: dict[str, Rows] = {
         for kind in kinds
     },
     "concepts": {
-        f"{k}{kind}": ("cola-dce", {"k": k, "spatial": spatial})
+        f"{k}{kind}": ("cola-dce", {"k": k, "spatial": spatial, "confine": 0.25 * bool(spatial)})
         for kind, spatial in (("", 0.0), (", spatial", 0.4))
         for k in (2, 20, 200)
     },

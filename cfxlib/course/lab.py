@@ -1,5 +1,6 @@
 """What every chapter starts from: a profile's data and models."""
 
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +25,7 @@ from cfxlib.evaluation.runs import evaluate
 from cfxlib.evaluation.store import Run
 from cfxlib.methods import method_settings
 from cfxlib.models.classifier import CARD, Classifier
-from cfxlib.models.fitting import classifier_for, fine_tune
+from cfxlib.models.fitting import classifier_for, fine_tune, predict
 from cfxlib.models.loading import load_classifier
 from cfxlib.plots.style import STYLE
 from cfxlib.swap.methods import Swap
@@ -108,6 +109,18 @@ class Lab:
     @cached_property
     def queries(self) -> list[Query]:
         return make_queries(self.clf, self.data, seed=self.seed)
+
+    @cached_property
+    def examples(self) -> list[Query]:
+        """The queries for pictures: those that the model is surest of, each class in turn."""
+        sureness = predict(self.clf, [query.sample for query in self.queries]).amax(1)
+        seen: Counter[int] = Counter()
+        ranked = []
+        for index in sureness.argsort(descending=True, stable=True).tolist():
+            query = self.queries[index]
+            ranked.append((seen[query.source], query.source, index))
+            seen[query.source] += 1
+        return [self.queries[index] for *_, index in sorted(ranked)]
 
     def settings(self, method: str, **changes: Any) -> Any:
         if method in DIFFUSION_METHODS:

@@ -7,10 +7,22 @@ import pandas as pd
 import seaborn as sns
 from IPython.display import HTML, display
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from cfxlib.course.tables import COLUMNS, as_html, stored, wide
 from cfxlib.evaluation.store import Run
 from cfxlib.plots.style import png, styled_figure
+
+SUBJECTS = {
+    "flip_rate": "The share that flips",
+    "edits": "The mean number of edits",
+    "judge_rate": "The judge's agreement",
+    "truth_share": "The share of the change in the true parts",
+}
+
+
+def counted(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"
 
 
 def say(text: str) -> None:
@@ -22,6 +34,11 @@ def say(text: str) -> None:
 
 def show(figure: Figure, caption: str) -> None:
     """A figure with its caption, which is also its alt text."""
+    for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):
+        if axis.get_scale() == "log":  # its usual labels are formulas, which are switched off
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter(NullFormatter())
     display({"image/png": png(figure)}, metadata={"image/png": {"alt": caption}}, raw=True)
     _caption(caption)
 
@@ -49,15 +66,16 @@ def value(lines: pd.DataFrame, row: str, metric: str) -> float:
 
 
 def compare(lines: pd.DataFrame, metric: str, first: str, second: str) -> str:
-    """A sentence on how a metric moves from one row to another, and whether chance could do that."""
+    """A sentence on how a metric moves between two rows, and whether chance could do that."""
     heading, spec = COLUMNS[metric]
     rows = lines[lines["metric"] == metric].drop_duplicates("row").set_index("row")
     if not {first, second} <= set(rows.index):
-        return f"{heading} cannot be compared here: one of the two rows has no value."
+        return f"{SUBJECTS.get(metric, heading)} cannot be compared, since a row has no value."
     a, b = rows.loc[first], rows.loc[second]
     overlap = a["low"] <= b["high"] and b["low"] <= a["high"]
-    doubt = "; the intervals overlap, so this sample alone does not settle it" if overlap else ""
-    return f"From “{first}” to “{second}”, “{heading}” goes from {a['value']:{spec}} to {b['value']:{spec}}{doubt}."
+    doubt = " (the intervals overlap)" if overlap else ""
+    values = f"{a['value']:{spec}} for “{first}” and {b['value']:{spec}} for “{second}”"
+    return f"{SUBJECTS.get(metric, heading)} is {values}{doubt}."
 
 
 def _caption(text: str) -> None:
@@ -78,6 +96,9 @@ def curves(lines: pd.DataFrame, metrics: Sequence[str], label: str, log: bool = 
                 group["x"], group["low"].astype(float), group["high"].astype(float), alpha=0.15
             )
         ax.set(xlabel=label, ylabel=COLUMNS[metric][0], xscale="log" if log else "linear")
+        ax.set_ylim(0, 1.05 if metric.endswith(("_rate", "_kp")) else None)
+        if kinds:
+            ax.legend(title=None)
     return figure
 
 

@@ -108,9 +108,8 @@ def results_html(name: str) -> str:
     if "command" not in lines:
         return as_html(lines.fillna("–"))
     parts = []
-    for (data, command, hardware), group in lines.groupby(
-        ["data", "command", "hardware"], sort=False
-    ):
-        about = f"<b>{html.escape(data)}</b>, on {html.escape(hardware)}: <code>{html.escape(command)}</code>"
+    for labels, group in lines.groupby(["data", "command", "hardware"], sort=False):
+        data, command, hardware = map(html.escape, labels)
+        about = f"<b>{data}</b>, on {hardware}: <code>{command}</code>"
         parts += [f'<p class="cfx-say">{about}</p>', as_html(wide(group, list(COLUMNS)))]
     return "\n".join(parts)

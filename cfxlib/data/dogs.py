@@ -33,7 +33,7 @@ class DogSample(FileSample):
 
 def load_dogs(root: Path) -> Dataset:
     """Load the folder that holds `Images/`. Without the official lists, all is test data."""
-    notes = {}
+    notes: dict[str, dict] = {}
     for path in sorted(root.glob("StanfordExtra*.json")):
         try:
             notes |= {n["img_path"]: n for n in json.loads(path.read_text(encoding="utf-8-sig"))}

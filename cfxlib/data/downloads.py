@@ -45,7 +45,7 @@ ARCHIVES = {
 
 
 def download(name: str, folder: Path, archives: Sequence[Archive] = ()) -> Path:
-    """Put the data set in `folder`, which appears only once every archive is verified and unpacked."""
+    """Put the data set in `folder`, which appears only when all is verified and unpacked."""
     import pooch
 
     if not archives and name not in ARCHIVES:

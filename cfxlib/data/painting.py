@@ -68,7 +68,7 @@ def paint_bird(looks: dict[str, str], seed: tuple[int, ...], size: int) -> Annot
         paint()
     parts = np.asarray(bird.parts.image.resize((size, size), Image.Resampling.NEAREST))
     head = bird.place(bird.on_head(list(HEAD_POINTS.values())))
-    body = bird.place([*BODY_POINTS.values(), bird.on_tail(0, 0.62)])
+    body = bird.place(np.vstack([*BODY_POINTS.values(), bird.on_tail(0, 0.62)]))
     points = np.vstack([head, body, bird.feet[0] - (0, 0.15 * bird.scale)]) * size
     return Annotated(
         bird.canvas.image.reduce(OVERSAMPLE),

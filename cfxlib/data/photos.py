@@ -1,5 +1,6 @@
 """Decoding photos, and the one resize-and-crop that photos, keypoints and masks all share."""
 
+import glob
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
@@ -13,7 +14,9 @@ from cfxlib.errors import CfxError
 
 Photo = str | Path | Image.Image | Tensor
 
-MAX_PIXELS = 160_000_000
+MAX_PIXELS = 250_000_000
+# Phones take 200 megapixels, which is past the limit that Pillow comes with.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff"}
 
 
@@ -84,13 +87,9 @@ def list_photos(source: Photo) -> list[Photo]:
 
 def photos_in(folder: Path) -> list[Path]:
     """The photos anywhere under `folder`, without hidden files and what hidden folders hold."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in SUFFIXES
-        and path.is_file()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+    # Unlike pathlib's, this glob follows links to folders and passes over hidden names.
+    paths = (folder / name for name in glob.glob("**", root_dir=folder, recursive=True))  # noqa: PTH207
+    return sorted(path for path in paths if path.suffix.lower() in SUFFIXES and path.is_file())
 
 
 @dataclass(frozen=True)

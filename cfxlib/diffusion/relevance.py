@@ -16,7 +16,7 @@ from cfxlib.models.fitting import per_sample, predict
 
 
 class Relevance:
-    """LRP for ResNets and VGGs. zennit has no rules for the rest: they get gradient x activation."""
+    """LRP for ResNets and VGGs. The rest, for which zennit has no rules: gradient x activation."""
 
     def __init__(self, clf: Classifier, layer: str = "") -> None:
         from torchvision.models import VGG, ResNet
@@ -90,7 +90,7 @@ class References:
         return predict(self.clf, self.samples).argmax(1)
 
     def pictures(self, channel: int, count: int = 4) -> Tensor:
-        """The photos in which a concept is most relevant, cropped to where it is: (count, 3, S, S)."""
+        """The photos in which a concept is most relevant, cropped to it: (count, 3, S, S)."""
         best = self.encodings[:, 1, channel].topk(min(count, len(self.samples))).indices
         images = torch.stack([self.samples[i].view(self.clf.geometry).image for i in best])
         size, crops = images.shape[-1], []

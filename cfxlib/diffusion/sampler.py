@@ -116,10 +116,10 @@ def paint(
 ) -> Painted:
     """Change `images` (N, 3, S, S) in [0, 1] until the classifier sees the `targets`."""
     check_images(images)
-    wanted = model.conditions(clf.classes, list(targets))
     no_class = model.conditions(clf.classes, [None] * len(images))
+    wanted = model.conditions(clf.classes, list(targets)) if settings.scale else no_class
     images, labels = images.to(model.device), torch.tensor(targets, device=clf.device)
-    region = _object_region(images) if settings.keep_background else None
+    region = _object_region(images) if settings.keep_background else 1
 
     started = time.perf_counter()
     concepts, frames = None, []
@@ -134,8 +134,11 @@ def paint(
     unchanged = decode(original) if settings.keep_detail else images
 
     def render(latents: Tensor) -> Tensor:
-        change = decode(latents) - unchanged
-        return (images + (change if region is None else change * region)).clamp(0, 1)
+        change = (decode(latents) - unchanged) * region
+        if settings.confine:
+            # The gradient ignores the cut, so that the push can still reach new places.
+            change = change - (change * (1 - _strongest(change, settings.confine))).detach()
+        return (images + change).clamp(0, 1)
 
     def guided(latents: Tensor, now: int) -> Tensor:
         with torch.enable_grad():
@@ -149,8 +152,10 @@ def paint(
         in_pixels, probability = class_gradient(clf, guess, labels, limits)
         towards = torch.autograd.grad(guess, latents, in_pixels, retain_graph=True)[0]
         agreed = consensus(-towards, delta, settings.angle)
-        push = settings.class_weight * unit(focused(agreed, delta, settings.focus, settings.lean))
-        push *= (probability <= settings.stop_at).view(-1, 1, 1, 1)
+        # The denoiser's say fades, so that the last steps are the classifier's alone.
+        say = min(1.0, 2 * now / max(1, times[0]))
+        agreed = focused(agreed, delta, say * settings.focus, say * settings.lean)
+        push = settings.class_weight * unit(agreed)
         if settings.distance_weight:
             away = torch.autograd.grad(guess, latents, (guess - images).sign())[0]
             push += settings.distance_weight * unit(away)
@@ -170,6 +175,13 @@ def paint(
     return Painted(
         images.cpu(), result.cpu(), labels.cpu(), before, after, concepts, frames, seconds
     )
+
+
+def _strongest(change: Tensor, share: float) -> Tensor:
+    """(N, 1, S, S) in [0, 1]: 1 where the local change reaches `share` of its peak, and near it."""
+    level = resized(change.abs().mean(1, keepdim=True), 28)
+    level = resized(level / level.amax((2, 3), keepdim=True).clamp(min=1e-30), change.shape[-1])
+    return (2 * level / share - 1).clamp(0, 1)
 
 
 def _object_region(images: Tensor) -> Tensor:

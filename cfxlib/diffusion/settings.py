@@ -24,15 +24,15 @@ class DiffusionSettings(Settings):
     concepts: tuple[int, ...] = ()  # the user's own channels, in place of the top k
     layer: str = ""  # where concepts are read; empty is the paper's choice for the network
     spatial: float = 0.0  # a concept acts where its gradient reaches this share of its peak
+    confine: float = 0.0  # changes under this share of the strongest are undone
     lift_below: int = 0  # the timestep under which every concept is free again
     targets: Literal["given", "wordnet", "activation", "attribution"] = "given"
     small_decoder: bool = False
     keep_detail: bool = False  # add the change to the photo, so the autoencoder blurs nothing
     keep_background: bool = False
-    stop_at: float = 1.0  # guidance rests while the target's probability is above this
 
-    SHARES = ("signal", "lean", "spatial", "stop_at")
-    POSITIVE = ("steps", "angle", "stop_at")
+    SHARES = ("signal", "lean", "confine", "spatial")
+    POSITIVE = ("steps", "angle")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,26 +45,29 @@ class DiffusionSettings(Settings):
 DIFFUSION_METHODS = ("ldce", "cola-dce")
 LDCE = DiffusionSettings()
 TEXT = {"signal": 0.45, "class_weight": 3.95, "distance_weight": 1.2, "angle": 50.0}
-CONCEPTS = {"k": 20, "spatial": 0.4}
 FAST = replace(
     LDCE,
     steps=16,
+    signal=0.4,
     start="inversion",
-    angle=60.0,
+    class_weight=6.5,
     distance_weight=0.0,
+    angle=90.0,
+    focus=1.0,
+    lean=0.7,
     small_decoder=True,
     keep_detail=True,
     keep_background=True,
 )
+COLA_DCE = {  # what CoLa-DCE adds to LDCE under each sampler
+    "paper": {"k": 20, "spatial": 0.4, "lift_below": 50, "distance_weight": 0.01},
+    "fast": {"k": 20, "spatial": 0.4, "lift_below": 110, "confine": 0.25},
+}
 
 
 def diffusion_settings(method: str, sampler: str = "fast", text: bool = False) -> DiffusionSettings:
     """A method's settings with the `"fast"` sampler or the `"paper"` one."""
-    if sampler not in ("fast", "paper"):
-        raise unknown("sampler", sampler, ("fast", "paper"))
+    if sampler not in COLA_DCE:
+        raise unknown("sampler", sampler, COLA_DCE)
     settings = FAST if sampler == "fast" else LDCE.changed(**TEXT) if text else LDCE
-    if method == "cola-dce":
-        settings = settings.changed(**CONCEPTS)
-        if sampler == "paper":
-            settings = settings.changed(distance_weight=0.01, lift_below=50)
-    return settings
+    return settings.changed(**COLA_DCE[sampler]) if method == "cola-dce" else settings

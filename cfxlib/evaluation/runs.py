@@ -73,6 +73,7 @@ def evaluate(
         painter = load_diffusion(diffusion, clf.device)
         painter.conditions(clf.classes, [query.target for query in queries[:1]])
         settings = method_settings(method, text=painter.text is not None, **changes)
+        assert isinstance(settings, DiffusionSettings)
         second = classifier_for(judge or default_judge(clf, data), data)
         if second.key() == clf.key():
             raise CfxError("The judge must be another network than the one explained.")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from cfxlib.cache import cached_rows, digest, save_tensors
 from cfxlib.data.photos import Geometry, check_images
+from cfxlib.device import full_precision
 from cfxlib.errors import CfxError, unknown
 from cfxlib.models.split import split_network, weights_stamp
 
@@ -66,6 +67,7 @@ class Classifier:
         """Logits (N, classes) of images (N, 3, H, W) in [0, 1]."""
         return self.head(self.features(images))
 
+    @full_precision()
     def features(self, images: Tensor) -> Tensor:
         """Cells (N, C, h, w) of images (N, 3, H, W) in [0, 1]."""
         check_images(images)

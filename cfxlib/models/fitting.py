@@ -70,7 +70,7 @@ def fit_head(clf: Classifier, data: Dataset, penalty: float = 1.0) -> Classifier
     )
     network = sharing_weights(clf.network)
     network.set_submodule(last_linear(network), linear)
-    known = {"classes": data.classes, "wordnet_ids": data.wordnet_ids}
+    known: dict = {"classes": data.classes, "wordnet_ids": data.wordnet_ids}
     return Classifier(network, device=clf.device, **clf.settings() | known)
 
 

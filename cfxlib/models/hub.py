@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -37,6 +38,7 @@ def hub_weights(name: str) -> dict[str, Tensor]:
 def read_checkpoint(path: str | Path) -> dict[str, Tensor]:
     """A state dict from a safetensors or PyTorch file, as training loops usually save it."""
     path = Path(path).expanduser()
+    state: Any
     try:
         if path.suffix.lower() == ".safetensors":
             state = load_file(path)

@@ -27,6 +27,7 @@ VGG_LAYERS = {
 CUSTOM = "custom network"
 
 
+@torch.inference_mode(False)
 def load_classifier(
     model: str | Path | nn.Module = "resnet50",
     *,

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -69,11 +69,11 @@ def split_network(
         working = _working_splits(network, probe, layer)
         if found := next(working, None):
             return found
-        names = [name for name, *_ in _working_splits(network, probe, None)][::-1]
+        names = [name for name, *_ in islice(_working_splits(network, probe, None), 12)][::-1]
     problem = f"The network cannot be split at {layer!r}" if layer else "No layer gives a grid"
     raise CfxError(
         f"{problem}: all of its output must pass through one layer's grid of cells. "
-        f"Layers that work: {', '.join(names) or 'none'}."
+        f"The last layers that work: {', '.join(names) or 'none'}."
     )
 
 

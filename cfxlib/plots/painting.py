@@ -44,7 +44,7 @@ def painting_figure(
     before, after, target = painted.before[row], painted.after[row], int(painted.targets[row])
     shown = min(shown, concepts.channels.shape[1]) if concepts else 0
     figure = styled_figure(9, 3.7 + 1.5 * shown)
-    top, bottom = figure.subfigures(2, 1, height_ratios=[3.4, 1.5 * shown + 0.01])
+    top, bottom = figure.subfigures(2, 1, False, height_ratios=[3.4, 1.5 * shown + 0.01])[:, 0]
     source_name, target_name = short(classes[int(before.argmax())]), short(classes[target])
     headline = f"With this change, the model says {target_name} instead of {source_name}"
     failure = f"This change did not make the model say {target_name}"

@@ -11,6 +11,7 @@ import matplotlib
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from torch import Tensor
 
 from cfxlib.data.photos import open_photo, resized
@@ -26,7 +27,7 @@ STYLE: dict[Any, Any] = {
     "axes.titlesize": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": matplotlib.cycler(color=PALETTE),
+    "axes.prop_cycle": cycler(color=PALETTE),
     "legend.frameon": False,
 }
 styled = matplotlib.rc_context(STYLE)
@@ -42,7 +43,7 @@ def short(name: str) -> str:
 
 
 def picture(ax: Axes, image: Tensor, title: str = "", wrap: int = 26) -> None:
-    ax.imshow(image.detach().cpu().permute(1, 2, 0).clamp(0, 1))
+    ax.imshow(image.detach().cpu().permute(1, 2, 0).clamp(0, 1).numpy())
     ax.set_title("\n".join(textwrap.fill(line, wrap) for line in title.splitlines()))
     ax.set_xticks([])
     ax.set_yticks([])
@@ -106,10 +107,11 @@ def player(frames: Sequence[Tensor], labels: Sequence[str], control: str) -> str
         open_photo(frame.clamp(0, 1)).save(buffer, "JPEG", quality=92)
         source, text = base64.b64encode(buffer.getvalue()).decode(), html.escape(label)
         slides.append(
-            f'<div class="cfx-frame"{" hidden" * (number > 0)}><img style="width:100%" alt="{text}" '
+            f'<div class="cfx-frame"{" hidden" * (number > 0)}><img width="100%" alt="{text}" '
             f'src="data:image/jpeg;base64,{source}"><p style="min-height:3em">{text}</p></div>'
         )
-    show = "this.closest('.cfx-player').querySelectorAll('.cfx-frame').forEach((f,i)=>f.hidden=i!=this.value)"
+    show = "this.closest('.cfx-player').querySelectorAll('.cfx-frame')"
+    show += ".forEach((frame, number) => frame.hidden = number != this.value)"
     return (
         f'<div class="cfx-player" style="max-width:560px;margin:auto">{"".join(slides)}'
         f'<label style="display:flex;gap:1em">{html.escape(control)} <input type="range" min="0" '

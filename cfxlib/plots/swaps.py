@@ -31,9 +31,9 @@ DONORS_PER_ROW = 3
 def mark(ax: Axes, made: Swap, cell: int, number: int) -> None:
     """Frame a cell, with its edit's number and colour."""
     left, top, width, height = cell_box(cell, made.query.image.shape[-1], made.grid)
-    colour, halo = PALETTE[(number - 1) % 5], [withStroke(linewidth=3.8, foreground="white")]
+    colour = PALETTE[(number - 1) % 5]
     frame = Rectangle((left - 0.5, top - 0.5), width, height, fill=False, ec=colour, lw=2)
-    ax.add_patch(frame).set_path_effects(halo)
+    ax.add_patch(frame).set_path_effects([withStroke(linewidth=3.8, foreground="white")])
     badge = {"boxstyle": "circle,pad=0.18", "fc": colour, "ec": "white", "lw": 0.8}
     ax.text(
         left + 1,

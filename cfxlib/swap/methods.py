@@ -112,8 +112,9 @@ def object_cells(
         segmenter = Segmenter(settings.sam_weights, settings.sam_size)
         masks = segmenter.masks(views, device, keypoints=settings.mask == "sam")
     cover = cell_cover(masks.cpu(), grid)
+    needed = torch.tensor([settings.cover] + [settings.distractor_cover] * (len(views) - 1))
     # A small object may fill no cell that far: it keeps its best.
-    chosen = (cover >= cover.amax(1, keepdim=True).clamp(max=settings.cover)) & (cover > 0)
+    chosen = (cover >= cover.amax(1).minimum(needed)[:, None]) & (cover > 0)
     empty = ~chosen.any(1)
     names = ["the query", *(f"distractor {number}" for number in range(len(views) - 1))]
     notes = [

@@ -5,6 +5,7 @@ skip the channels that it leaves at zero. They give the head's own logits, up to
 """
 
 from collections.abc import Callable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -45,7 +46,7 @@ class DenseScorer(Scorer):
         self.hidden = head.first(cells.flatten())
 
     def logits(self, cell: int, donors: Tensor) -> Tensor:
-        first, second, last = self.dense.children()
+        first, second, last = self.dense.first, self.dense.second, self.dense.last
         weights = first.weight.T.unflatten(0, (len(self.cells), -1))[:, cell]  # (C, hidden)
         hidden = project(donors - self.cells.flatten(1)[:, cell], weights).add_(self.hidden)
         hidden = project(hidden.relu_(), second.weight.T).add_(second.bias)
@@ -161,7 +162,7 @@ def _fused_blocks(head: ResidualHead) -> list[list[tuple[Tensor, Tensor]]]:
     if _FUSED.get(head, [None])[0] != stamp:
         blocks = []
         for block in head.blocks:
-            layers = [layer for layer in block.children() if not isinstance(layer, nn.ReLU)]
+            layers: list[Any] = [m for m in block.children() if not isinstance(m, nn.ReLU)]
             pairs = zip(layers[::2], layers[1::2], strict=True)
             fused = [
                 fuse_conv_bn_weights(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cfxlib.cache import progress
+from cfxlib.device import full_precision
 from cfxlib.errors import CfxError
 from cfxlib.swap.scoring import Head, project, scorer_for
 
@@ -35,7 +36,9 @@ class Search:
     reason: str | None = None
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
+@full_precision()
 def search_edits(
     head: Head,
     query: Tensor,

@@ -14,7 +14,8 @@ class SwapSettings(Settings):
     choose: Literal["search", "scout", "dervakos"] = "search"
     # "sam" is prompted by keypoints where a photo has them; "sam-auto" never is.
     mask: Literal["none", "sam", "sam-auto", "dino", "true"] = "none"
-    cover: float = 0.0  # the share of a cell that the mask must cover; 0 takes any overlap
+    cover: float = 0.0  # the share of a query cell that the mask must cover; 0 is any overlap
+    distractor_cover: float = 0.3  # a cell that is put in should show a fair piece of the object
     sam_weights: str = "facebook/sam-vit-base"
     sam_size: int = 224
     weighted_map: bool = False  # Eq. 3, 4
@@ -33,7 +34,7 @@ class SwapSettings(Settings):
     shortlist: int = 0  # pairs scored for each edit; 0 is the exact search
     max_edits: int = 0  # 0 is no limit
 
-    SHARES = ("cover", "t", "u")
+    SHARES = ("cover", "distractor_cover", "t", "u")
     POSITIVE = ("max_distractors", "temperature", "t", "u")
 
 

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -155,9 +156,9 @@ def time_interfaces(scratch):
         if method in DIFFUSION_METHODS:
             case(f"{method}, resnet18", small[:2], method, "resnet18")
         elif method == "dervakos":  # files carry no attributes, so this one is timed from samples
-            explain = lambda: cfxlib.explain(
-                classifiers["resnet50"], chosen[0], chosen[1:21], method="dervakos"
-            )  # noqa: E731
+            explain = partial(
+                cfxlib.explain, classifiers["resnet50"], chosen[0], chosen[1:21], None, method
+            )
             report("explain", "dervakos, 20 distractors", f"Python {seconds(explain, 3):.2f} s")
         else:
             count = 1 if method in ("goyal", "scout") else 20

@@ -1,4 +1,4 @@
-"""What nbval holds the chapters to. Run this file to write tests/expected/ anew, then read the diff.
+"""What nbval holds the chapters to. Run this to write tests/expected/ anew, then read the diff.
 
 An expectation is a chapter's code up to its last checked cell, without the cells that only draw.
 """

@@ -42,7 +42,7 @@ def test_every_page_works_offline_at_phone_width(book, page):
         )
         assert not page.locator("[data-mjx-error], mjx-merror").count(), path
         assert page.evaluate(
-            "[...document.querySelectorAll('article img')].every(i => i.naturalWidth && i.alt.length > 12)"
+            "[...document.images].every(i => i.naturalWidth && i.alt.length > 12)"
         ), path
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), path
         links |= set(page.evaluate("[...document.links].map(a => a.href)"))

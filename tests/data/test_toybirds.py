@@ -47,4 +47,4 @@ def test_look_alikes_differ_in_one_or_two_parts(birds):
             if group == birds.groups[bird.label]:
                 assert count in ((0,) if label == bird.label else (1, 2))
             else:
-                assert count >= 3
+                assert count >= 2

@@ -84,11 +84,14 @@ def test_lrp_conserves_the_logit(images, name):
             parameter.data *= 2.4 if "vgg" in name else 1
     clf = cfxlib.load_classifier(network, geometry=Geometry(64, 64), device="cpu")
     image = images[:1, :, 80:144, 80:144]
-    relevance, logit = Relevance(clf, "layer4.0" if name == "resnet18" else ""), clf(image).max()
+    relevance, logit = (
+        Relevance(clf, "layer4.0" if name == "resnet18" else ""),
+        float(clf(image).max()),
+    )
     assert relevance.encodings(image)[0, 1].sum() == pytest.approx(logit, rel=0.05)
     assert relevance.heatmaps(image).sum() == pytest.approx(logit, rel=0.05)
     concept = int(relevance.encodings(image)[0, 1].argmax())
-    share = relevance.encodings(image)[0, 1, concept]
+    share = float(relevance.encodings(image)[0, 1, concept])
     assert relevance.heatmaps(image, concept).sum() == pytest.approx(share, rel=0.05)
 
 
@@ -106,19 +109,12 @@ def test_wordnet_neighbours(resnet18, bird_clf, birds):
 
 
 @pytest.mark.parametrize("kind", ["activation", "attribution"])
-def test_near_misses_are_mostly_look_alikes(bird_clf, birds, kind):
-    references = References(bird_clf, birds.train)
-    queries = birds.train[:12]
-    found = [choose_target(kind, bird_clf, b.view().image, references, birds, 0) for b in queries]
-    assert all(target != bird.label for target, bird in zip(found, queries, strict=True))
-    if kind == "attribution":  # 2 of the 11 others are look-alikes
-        assert (
-            sum(
-                birds.groups[t] == birds.groups[b.label]
-                for t, b in zip(found, queries, strict=True)
-            )
-            >= 5
-        )
+def test_the_near_miss_of_a_purplish_red_is_blue(colour_clf, swatch, kind):
+    colours = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (100, 0, 130)}
+    paths = {name: swatch(f"{name}.png", colour) for name, colour in colours.items()}
+    samples = [FileSample(name=name, label=0, train=True, path=p) for name, p in paths.items()]
+    image = colour_clf.geometry.image(swatch("query.png", (160, 0, 120)))
+    assert choose_target(kind, colour_clf, image, References(colour_clf, samples), None, 0) == 2
 
 
 def test_a_concepts_picture_is_cropped_to_its_evidence(colour_clf, swatch):

@@ -5,7 +5,15 @@ from torch.nn.functional import cosine_similarity
 
 import cfxlib
 from cfxlib.data.photos import resized
-from cfxlib.diffusion.sampler import consensus, ddim, generate, paint, seeded_noise, timesteps
+from cfxlib.diffusion.sampler import (
+    consensus,
+    ddim,
+    focused,
+    generate,
+    paint,
+    seeded_noise,
+    timesteps,
+)
 from cfxlib.evaluation.runs import default_judge
 from cfxlib.methods import method_settings
 
@@ -70,6 +78,13 @@ def test_consensus_keeps_positions_within_the_angle():
         False,
     ]
     assert torch.equal(consensus(push, delta, 180), push)
+
+
+def test_focus_and_lean_by_hand():
+    push = torch.tensor([[1.0, 1], [1, 1]]).view(1, 2, 1, 2)
+    delta = torch.tensor([[3.0, 0], [0, 4]]).view(1, 2, 1, 2)  # lengths 0.6 and 0.8 of the whole
+    assert torch.equal(focused(push, delta, 0, 0), push)
+    assert focused(push, delta, 1, 0.5).flatten().tolist() == pytest.approx([0.6, 0.4, 0.3, 0.8])
 
 
 def test_the_papers_grid_is_191_even_steps():

@@ -66,7 +66,7 @@ def test_other_architectures_load_from_a_checkpoint_and_split(tmp_path, birds, n
 def test_a_split_with_a_path_around_it_is_refused_with_those_that_work():
     network = timm.create_model("resnet10t", num_classes=3)
     with pytest.raises(
-        CfxError, match=r"cannot be split at 'layer4.0.conv1'.*layer3, layer4.0, layer4"
+        CfxError, match=r"cannot be split at 'layer4.0.conv1'.*layer3, .*layer4.0, layer4"
     ):
         load_classifier(network, split="layer4.0.conv1", geometry=Geometry(64, 64))
 
