@@ -47,7 +47,7 @@ pair = [lab.swap(query, "goyal"), lab.swap(query, "goyal", **mapped)]
 
 # %% tags=["remove-input"]
 show(
-    swap_rows(pair, ["any cell may be edited", "only the weighted semantic map's"]),
+    swap_rows(pair, ["any cell may be edited", "only the map's cells"]),
     f"One query, without and with this chapter's restriction ({lab.about}).",
 )
 

@@ -118,7 +118,13 @@ path = ablation[ablation["row"].str.match("weight|partswap")]
 path = path.pivot(index="row", columns="metric", values="value").sort_values("edits")
 figure = styled_figure(8, 3.4)
 ax = figure.subplots()
-ax.plot(path["edits"], path["same_kp"], ":", c="grey", label="partswap, weight 0 to 1")
+ax.plot(
+    path["edits"],
+    path["same_kp"],
+    ":",
+    c="grey",
+    label=f"partswap, weight 0 to 1 (n = {ablation['n'][0]})",
+)
 sns.scatterplot(points, x="edits", y="same_kp", hue="row", style="row", s=90, ax=ax)
 ax.set(xlabel="edits", ylabel="Same-KP", ylim=0)
 ax.legend(loc="upper left", bbox_to_anchor=(1, 1))

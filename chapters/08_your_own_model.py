@@ -55,8 +55,8 @@ from cfxlib.plots.style import sheet, styled_figure
 lab, scratch = Lab(profile, data), tempfile.TemporaryDirectory()
 root = Path(folder or Path(scratch.name, "photos"))
 if not folder:
-    for number, sample in enumerate(lab.data.subset([9, 10, 11]).test):
-        name = root / lab.data.classes[9 + sample.label] / f"{number:03}.png"
+    for number, sample in enumerate(lab.data.subset([3, 4, 5]).test):
+        name = root / lab.data.classes[3 + sample.label] / f"{number:03}.png"
         name.parent.mkdir(parents=True, exist_ok=True)
         sample.load().photo.save(name)
 
@@ -84,12 +84,13 @@ counts = confusion(clf, photos)
 print(clf, "- better than chance:", bool(counts.trace() > counts.sum() / len(counts)))
 
 # %% tags=["hide-input"]
-figure = styled_figure(3 + len(counts) / 2, 2 + len(counts) / 2)
+figure = styled_figure(3 + len(counts) / 2, 2.5 + len(counts) / 2)
 names = {"xticklabels": photos.classes, "yticklabels": photos.classes}
 ax = sns.heatmap(
     counts, annot=True, fmt="d", cmap="Blues", cbar=False, ax=figure.subplots(), **names
 )
 ax.set(xlabel="the model says", ylabel="the folder says")
+ax.tick_params("x", labelrotation=90)
 show(figure, f"Confusions on {len(photos.test)} test photos. Mistakes lie off the diagonal.")
 say(f"The model gets {counts.trace() / counts.sum():.0%} of them right.")
 

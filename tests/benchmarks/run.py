@@ -178,14 +178,17 @@ def time_interfaces(scratch):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="toybirds", help="whose photos time the single edits")
+    parser.add_argument("--search-only", action="store_true", help="leave out `explain`")
+    args = parser.parse_args()
     quiet_libraries()
-    data = cfxlib.load_dataset(parser.parse_args().data)
+    data = cfxlib.load_dataset(args.data)
     report("method", "hardware", describe_hardware(cfxlib.load_classifier("resnet18").device))
     report("method", "photos for one edit", data.name)
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         for name in ("resnet50", "vgg16"):
             time_search(data, name)
-        time_interfaces(Path(folder))
+        if not args.search_only:
+            time_interfaces(Path(folder))
     with OUT.open("w", newline="") as file:
         writer = csv.DictWriter(file, lines[0], lineterminator="\n")
         writer.writeheader()
