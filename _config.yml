@@ -12,8 +12,19 @@ parse:
   myst_enable_extensions: [colon_fence, deflist, dollarmath]
 
 sphinx:
-  extra_extensions: [sphinx.ext.autodoc, sphinxarg.ext]
   config:
+    # In place of Jupyter Book's own list, which has extensions for services on other sites.
+    extensions:
+      - jupyter_book
+      - myst_nb
+      - sphinx.ext.autodoc
+      - sphinx_book_theme
+      - sphinx_copybutton
+      - sphinx_external_toc
+      - sphinx_multitoc_numbering
+      - sphinx_togglebutton
+      - sphinxarg.ext
+      - sphinxcontrib.bibtex
     html_static_path: [book/_static]
     html_css_files: [course.css]
     mathjax_path: tex-svg-full.js # a local copy, so that the maths needs no network
@@ -23,8 +34,6 @@ sphinx:
     autodoc_typehints: none
     autodoc_member_order: bysource
     default_role: code
-    # Jupyter Book's defaults include extensions that load scripts from other sites.
-    thebe_config: {}
     html_theme_options:
       home_page_in_toc: true
       use_download_button: true

@@ -140,7 +140,7 @@ results = lab.table("ablation", ["goyal", "goyal + WS"], cover=cover)
 show_results(
     results,
     ["flip_rate", "near_kp", "same_kp", "edits", "pairs"],
-    f"The baseline without and with the map ({lab.about}). Published: all of CUB.",
+    f"The baseline without and with the map ({lab.about}). Published: CUB, ResNet-50.",
     paper="ablation",
 )
 

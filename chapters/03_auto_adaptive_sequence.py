@@ -178,7 +178,7 @@ say(
 # Be wary of the edits column at small $t$. It averages over the queries that flipped, and with few
 # cells to edit only the easy ones do.
 #
-# ## Where it fails: ranking the distractor too
+# ## Where it may fail: ranking the distractor too
 #
 # If ranking helps the query, why not rank the distractor's cells by their evidence for the target?
 # The paper's Table 5 reports fewer explanations, as two short lists seldom hold matching parts.
@@ -194,6 +194,9 @@ metrics += ["candidates", "seconds"]
 show_results(real, metrics, "Table 5: 20 species of CUB, ResNet-50, shortlist.", "distractor_side")
 say(compare(real, "flip_rate", "mask", "map and sequence"))
 say(compare(real, "same_kp", "mask", "map and sequence"))
+
+# %% [markdown]
+# So this failure does not show on our real birds. Twenty ranked distractors still offer enough.
 
 # %% [markdown]
 # ## What to take away

@@ -38,7 +38,7 @@ from torch.nn.functional import avg_pool2d, normalize
 
 import cfxlib
 from cfxlib.course.lab import Lab
-from cfxlib.course.showing import compare, curves, say, show, show_results, value
+from cfxlib.course.showing import compare, curves, say, show, show_results
 from cfxlib.course.tables import measure, stored
 from cfxlib.models.parts import patch_features
 from cfxlib.plots.style import overlay, sheet
@@ -170,9 +170,8 @@ show(
 real = stored("sweep_u")
 metrics = ["flip_rate", "same_kp", "edits", "pairs", "candidates", "seconds"]
 show_results(real, metrics, "Table 7 for u: 20 species of CUB, ResNet-50, shortlist.", "sweep_u")
-rises = value(real, "0.1", "same_kp") > value(real, "1.0", "same_kp")
 say(
-    f"The paper's Same-KP falls as u does. On our birds it {'rises' if rises else 'does too'}. "
+    "In the paper Same-KP falls as u does. On our birds it hardly moves, and edits grow a little. "
     + compare(real, "same_kp", "1.0", "0.1")
 )
 

@@ -234,7 +234,7 @@ say(compare(larger, "flip_rate", "2, spatial", "200, spatial"))
 # %% [markdown]
 # On ImageNet the paper's flip ratio climbs from 0.74 to 0.90 as $k$ goes from 10 to 200. Our stored
 # curves are much flatter. Toybirds differ in few ways, and the fast sampler lets the denoiser shape
-# the push, so that a few concepts are enough to set the change going.
+# the push. Also, the mask is lifted for the last few steps, which the first exercise looks into.
 
 # %% [markdown]
 # ## Where the change goes

@@ -14,6 +14,7 @@ from cfxlib.errors import CfxError, unknown
 from cfxlib.settings import literal
 
 PACKAGE = Path(__file__).parents[1]
+KERNEL = {"name": "python3", "language": "python", "display_name": "Python 3"}
 
 
 def course_root() -> Path:
@@ -135,6 +136,7 @@ class Chapter:
 
         values, notebook, root = self.check(given), self.notebook(), course_root()
         notebook.metadata.papermill = {}
+        notebook.metadata.kernelspec = dict(KERNEL)
         for cell in notebook.cells:
             cell.metadata.setdefault("tags", [])
         changed = {n: v for n, v in values.items() if v != self.parameters()[n].default}

@@ -76,8 +76,8 @@ def wide(
                 theirs = published[
                     (published["row"] == labels[-1]) & (published["metric"] == metric)
                 ]
-                if theirs["model"].nunique() > 1 or "model" in keys:
-                    theirs = theirs[theirs["model"] == group["model"].iloc[0]]
+                same_model = theirs["model"] == group["model"].iloc[0]
+                theirs = theirs[same_model] if same_model.any() else theirs
                 cells[heading] += "".join(
                     f"\npaper {value:{spec}}" for value in theirs["value"][:1]
                 )
