@@ -13,12 +13,13 @@ parse:
 
 sphinx:
   config:
-    # In place of Jupyter Book's own list, which has extensions for services on other sites.
+    # In place of Jupyter Book's own list, whose sphinx_thebe breaks on every page.
     extensions:
       - jupyter_book
       - myst_nb
       - sphinx.ext.autodoc
       - sphinx_book_theme
+      - sphinx_comments
       - sphinx_copybutton
       - sphinx_external_toc
       - sphinx_multitoc_numbering
