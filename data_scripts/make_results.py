@@ -61,7 +61,7 @@ def main() -> None:
             flush=True,
         )
     lines = measure(runs).assign(command=command(), hardware=describe_hardware(clf.device))
-    if args.table in ("painting", "targets", "concepts"):  # "samplers" is the one that is timed
+    if args.table in ("painting", "targets", "concepts", "partswap"):  # rows of equal cost
         lines = lines[lines["metric"] != "seconds"]
     path = course_root() / "book" / "results" / f"{args.table}.csv"
     if path.exists():
