@@ -122,7 +122,8 @@ def paint(
     region = _object_region(images) if settings.keep_background else 1
 
     started = time.perf_counter()
-    concepts, frames = None, []
+    concepts = None
+    frames: list[tuple[Tensor, Tensor]] = []
     if settings.k or settings.concepts:
         choice = (settings.k, settings.spatial, settings.layer, settings.concepts)
         concepts = select_concepts(clf, images, labels, *choice)

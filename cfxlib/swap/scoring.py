@@ -125,8 +125,12 @@ def project(inputs: Tensor, weights: Tensor) -> Tensor:
     rows = inputs.flatten(0, -2)
     if not (rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
         return inputs @ weights
-    live = ((rows.amax(0) != 0) | (rows.amin(0) != 0)).nonzero()[:, 0]
-    if 0 < len(live) < 0.7 * len(weights):
+    is_zero = (rows.amax(0) == 0) & (rows.amin(0) == 0)
+    # oneDNN compiles and keeps a kernel for every shape, so widths go up in a few coarse steps.
+    step = max(1, len(weights) // 16)
+    width = -(-int((~is_zero).sum()) // step) * step
+    if 0 < width < 0.7 * len(weights):
+        live = is_zero.byte().argsort(stable=True)[:width]
         rows, weights = rows.index_select(1, live), weights.index_select(0, live)
     # oneDNN uses the full vector width of every CPU; the default product uses half on AMD's.
     product = torch.ops.mkldnn._linear_pointwise(rows, weights.contiguous().T, None, "none", [], "")
