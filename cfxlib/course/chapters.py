@@ -152,7 +152,7 @@ class Chapter:
                 nbformat.write(notebook, draft)
                 try:
                     bar: Any = {"desc": self.path.stem, "disable": None}
-                    quiet = {"progress_bar": bar, "extra_arguments": ["--log-level=ERROR"]}
+                    quiet = {"progress_bar": bar, "extra_arguments": ["--log-level=CRITICAL"]}
                     papermill.execute_notebook(
                         draft, draft, kernel_name="python3", cwd=root, **quiet
                     )
