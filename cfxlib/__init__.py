@@ -16,18 +16,8 @@ if TYPE_CHECKING:
     from cfxlib.swap.search import search_edits
 
 __version__ = "0.1.0"
-__all__ = [
-    "CfxError",
-    "Geometry",
-    "evaluate",
-    "explain",
-    "fit_head",
-    "load_classifier",
-    "load_dataset",
-    "load_diffusion",
-    "search_edits",
-    "survey",
-]
+__all__ = ["CfxError", "Geometry", "evaluate", "explain", "fit_head", "load_classifier"]
+__all__ += ["load_dataset", "load_diffusion", "search_edits", "survey"]
 
 # PyTorch takes seconds to import, and `cfx --help` should not wait for it.
 _HOMES = {

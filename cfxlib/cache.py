@@ -62,6 +62,12 @@ def progress(items: Sequence[T], label: str) -> Iterator[T]:
     return iter(tqdm(items, desc=label, delay=1, leave=False, disable=None))
 
 
+def batched(items: Iterable[T], size: int = 8) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch
+
+
 def cached_rows(
     kind: str,
     model_key: str,
@@ -71,8 +77,7 @@ def cached_rows(
     batch_size: int = 8,
 ) -> Iterator[Tensor]:
     """Yield `compute`'s row for each item, on the CPU, computing only what is not on disk."""
-    remaining = iter(items)
-    while batch := list(islice(remaining, batch_size)):
+    for batch in batched(items, batch_size):
         paths = [cache_dir(kind, f"{digest(model_key, *key(item))}.safetensors") for item in batch]
         rows = {path: row for path in paths if (row := _read(path)) is not None}
         missing = {path: item for path, item in zip(paths, batch, strict=True) if path not in rows}
@@ -83,6 +88,14 @@ def cached_rows(
                 rows[path] = row
                 save_tensors({digest(row): row}, path)
         yield from (rows[path] for path in paths)
+
+
+def cached_images(
+    kind: str, model_key: str, images: Iterable[Tensor], compute: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`cached_rows` for images, which are their own keys; all the rows at once."""
+    rows = cached_rows(kind, model_key, images, lambda x: [x], lambda xs: compute(torch.stack(xs)))
+    return torch.stack(list(rows))
 
 
 def _read(path: Path) -> Tensor | None:

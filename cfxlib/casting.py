@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cfxlib.cache import cached_rows, progress
+from cfxlib.cache import batched, cached_rows, progress
 from cfxlib.data.dataset import Dataset, FileSample, Sample, View
 from cfxlib.data.folders import load_folders
 from cfxlib.data.photos import Photo, list_photos, photo_bytes
@@ -56,7 +56,7 @@ def view_all(clf: Classifier, subjects: Sequence[Subject]) -> list[View]:
 
 def probabilities(clf: Classifier, views: Sequence[View]) -> Tensor:
     cells = clf.cached_features(view.image for view in progress(views, "classifying"))
-    return torch.cat([clf.head(one[None].clone()) for one in cells]).softmax(1).cpu()
+    return torch.cat([clf.head(torch.stack(batch)) for batch in batched(cells)]).softmax(1).cpu()
 
 
 def class_folders(clf: Classifier, distractors: object) -> Dataset | None:

@@ -1,6 +1,7 @@
 """The `cfx` command. Each subcommand imports its own code, so that `--help` answers at once."""
 
 import argparse
+import gc
 import json
 import logging
 import os
@@ -182,6 +183,8 @@ def guarded(work: Callable[[], object]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    # The imports make a million lasting objects, which the collector would walk again and again.
+    gc.set_threshold(200_000)
     return guarded(lambda: args.run(args))
 
 

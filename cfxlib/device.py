@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from cfxlib.errors import CfxError
+from cfxlib.words import counted
 
 
 def pick_device(device: str | torch.device | None = None) -> torch.device:
@@ -52,4 +53,4 @@ def describe_hardware(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     threads, kind = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
     chip = f"{platform.machine()} {device.type.upper()} ({kind})"
-    return f"{chip}, {threads} thread{'s' * (threads > 1)}"
+    return f"{chip}, {counted(threads, 'thread')}"

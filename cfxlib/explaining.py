@@ -30,6 +30,7 @@ from cfxlib.plots.swaps import swap_figure
 from cfxlib.swap.methods import swap
 from cfxlib.swap.search import Edit
 from cfxlib.swap.settings import SwapSettings
+from cfxlib.words import counted
 
 FORMAT = 1
 
@@ -55,7 +56,7 @@ class Explanation:
     concepts: list[dict[str, float]] = field(default_factory=list)
 
     def __repr__(self) -> str:
-        count = f" in {len(self.edits)} edit{'s' * (len(self.edits) != 1)}" if self.edits else ""
+        count = f" in {counted(len(self.edits), 'edit')}" if self.edits else ""
         if not self.flipped:
             return f"{short(self.source)} did not become {short(self.target)}: {self.reason}."
         effect = "flips it too" if self.pixel_flip else "alone does not flip it"
@@ -135,8 +136,7 @@ def explain(
     from cfxlib.diffusion.model import load_diffusion
 
     painter = load_diffusion(diffusion, clf.device)
-    settings = method_settings(method, text=painter.text is not None, **changes)
-    assert isinstance(settings, DiffusionSettings)
+    settings = painter.settings(method, **changes)
     references = None
     if dataset is not None:
         references = References(clf, dataset.train or dataset.test, settings.layer)

@@ -10,14 +10,12 @@ METHODS = (*SWAP_METHODS, *DIFFUSION_METHODS)
 FILES = ("explanation.png", "counterfactual.png", "result.json")  # what an explanation saves
 
 
-def method_settings(
-    method: str, text: bool = False, **changes: Any
-) -> SwapSettings | DiffusionSettings:
-    """A method's defaults with `changes`. `text` says that the diffusion model takes prompts."""
+def method_settings(method: str, **changes: Any) -> SwapSettings | DiffusionSettings:
+    """A method's defaults with `changes`. `DiffusionModel.settings` suits them to a model."""
     if method in SWAP_METHODS:
         return SWAP_METHODS[method].changed(**changes)
     if method in DIFFUSION_METHODS:
-        return diffusion_settings(method, changes.pop("sampler", "fast"), text).changed(**changes)
+        return diffusion_settings(method, **changes)
     raise unknown("method", method, METHODS)
 
 

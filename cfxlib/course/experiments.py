@@ -58,10 +58,11 @@ TABLES: dict[str, Rows] = {
     "shortlist": {
         f"{method}, {kind}": (method, {"shortlist": size})
         for method in ("vandenhende", "wsae", "partswap")
-        for kind, size in (("exact", 0), ("shortlist", 64))
+        for kind, size in (("exact", 0), ("shortlist of 64", 64), ("shortlist of 256", 256))
     },
     "painting": {
         "ldce": ("ldce", {}),
+        "ldce, no focus or lean": ("ldce", {"focus": 0.0, "lean": 0.0}),
         "cola-dce": ("cola-dce", {}),
         "cola-dce, not confined": ("cola-dce", {"confine": 0.0}),
     },
@@ -74,7 +75,7 @@ TABLES: dict[str, Rows] = {
         for kind in kinds
     },
     "concepts": {
-        f"{k}{kind}": ("cola-dce", {"k": k, "spatial": spatial, "confine": 0.25 * bool(spatial)})
+        f"{k}{kind}": ("cola-dce", {"k": k, "spatial": spatial, "confine": 0.15 * bool(spatial)})
         for kind, spatial in (("", 0.0), (", spatial", 0.4))
         for k in (2, 20, 200)
     },

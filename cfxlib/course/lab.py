@@ -53,7 +53,7 @@ class Lab:
         self.paints = family == "diffusion"
         self.n = queries or (self.profile.paintings if self.paints else self.profile.queries)
         self.models = self.profile.painting_models if self.paints else self.profile.models
-        self._classifiers: dict[tuple[str, str], Classifier] = {}
+        self._classifiers: dict[tuple, Classifier] = {}
         self._runs: dict[str, Run] = {}
 
     @cached_property
@@ -84,14 +84,15 @@ class Lab:
         return self.classifier(self.models[0], self.data)
 
     def classifier(self, model: str, data: Dataset) -> Classifier:
-        if (model, data.name) not in self._classifiers:
+        key = (model, data.name, data.classes)
+        if key not in self._classifiers:
             source: str | Path = model
             if self.profile.epochs and not self.paints:
                 source = _model_folder(f"{model} {self.profile.epochs}", data)
                 if not (source / CARD).exists():
                     fine_tune(load_classifier(model), data, self.profile.epochs).save(source)
-            self._classifiers[model, data.name] = classifier_for(source, data)
-        return self._classifiers[model, data.name]
+            self._classifiers[key] = classifier_for(source, data)
+        return self._classifiers[key]
 
     @cached_property
     def painter(self) -> Any:
@@ -124,9 +125,7 @@ class Lab:
 
     def settings(self, method: str, **changes: Any) -> Any:
         if method in DIFFUSION_METHODS:
-            return method_settings(
-                method, self.painter.text is not None, **self.profile.painting | changes
-            )
+            return self.painter.settings(method, **self.profile.painting | changes)
         return method_settings(method, **self.profile.swap | changes)
 
     def swap(self, query: Query, method: str, **changes: Any) -> Swap:
@@ -141,7 +140,7 @@ class Lab:
         if method in DIFFUSION_METHODS:
             options = {"diffusion": self.painter}
             options |= self.profile.painting | changes
-        key = digest(method, n, clf.name, data.name, sorted(changes.items()))
+        key = digest(method, n, clf.name, data.name, data.classes, sorted(changes.items()))
         if key not in self._runs:
             self._runs[key] = evaluate(data, method, clf, limit=n, seed=self.seed, **options)
         return self._runs[key]

@@ -12,6 +12,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from cfxlib.course.tables import COLUMNS, as_html, stored, wide
 from cfxlib.evaluation.store import Run
 from cfxlib.plots.style import png, styled_figure
+from cfxlib.words import counted as counted  # chapters take all their wording from here
 
 SUBJECTS = {
     "flip_rate": "The share that flips",
@@ -19,10 +20,6 @@ SUBJECTS = {
     "judge_rate": "The judge's agreement",
     "truth_share": "The share of the change in the true parts",
 }
-
-
-def counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
 
 
 def say(text: str) -> None:
@@ -44,10 +41,7 @@ def show(figure: Figure, caption: str) -> None:
 
 
 def show_table(table: pd.DataFrame, caption: str) -> None:
-    display(
-        {"text/html": as_html(table), "text/plain": table.to_string()},
-        raw=True,
-    )
+    display({"text/html": as_html(table), "text/plain": table.to_string()}, raw=True)
     _caption(caption)
 
 

@@ -33,7 +33,6 @@ COLUMNS = {
     "sfid": ("sFID", ".1f"),
     "kid": ("KID", ".3f"),
 }
-TEXT = {"row": str, "result": str}
 WITHOUT_INTERVAL = ("pairs", "candidates", "seconds")
 
 
@@ -52,7 +51,7 @@ def measure(runs: Mapping[str, Run]) -> pd.DataFrame:
 
 def stored(name: str, **where: str) -> pd.DataFrame:
     """The lines of `book/results/NAME.csv` whose columns have these values."""
-    lines = pd.read_csv(course_root() / "book" / "results" / f"{name}.csv", dtype=TEXT)
+    lines = pd.read_csv(course_root() / "book" / "results" / f"{name}.csv", dtype={"row": str})
     for column, value in where.items():
         lines = lines[lines[column] == value]
     return lines
@@ -105,6 +104,9 @@ def as_html(table: pd.DataFrame) -> str:
 def results_html(name: str) -> str:
     """A stored table for the results page: each command's lines, under the command."""
     lines = stored(name)
+    if "measured" in lines:  # a benchmark's table, which is stored as it is shown
+        about = html.escape(lines.pop("measured").iloc[0])
+        return f'<p class="cfx-say">{about}:</p>{as_html(lines)}'
     if "command" not in lines:
         return as_html(lines.fillna("–"))
     parts = []

@@ -113,6 +113,7 @@ def class_gradient(
             output, logits = run_through(clf.network, concepts.layer, inputs)
         # The log odds have the same gradient up to a factor for each image, which the sampler
         # divides out, and unlike the log probability they never round to zero.
+        logits = logits.float()
         is_target = nn.functional.one_hot(targets, logits.shape[1]).bool()
         odds = logits[is_target] - logits.masked_fill(is_target, -torch.inf).logsumexp(1)
         if concepts is None:

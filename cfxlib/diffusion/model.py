@@ -14,11 +14,12 @@ from torch import Tensor
 from cfxlib.cache import digest
 from cfxlib.data.photos import resized
 from cfxlib.device import pick_device
-from cfxlib.diffusion.autoencoder import SmallAutoencoder
+from cfxlib.diffusion.autoencoder import DOWNSCALE, SmallAutoencoder
+from cfxlib.diffusion.settings import DiffusionSettings, diffusion_settings
 from cfxlib.diffusion.training import CARD, FORMAT
 from cfxlib.errors import CfxError
-from cfxlib.models.classifier import plain_name
 from cfxlib.models.hub import fetching
+from cfxlib.words import plain_name
 
 TOYBIRDS = Path(__file__).parent / "toybirds"
 PROMPT = "a photo of a {}."
@@ -45,14 +46,13 @@ class DiffusionModel:
     @property
     def size(self) -> int:
         """The side of its images, in pixels."""
-        scale = (
-            8
-            if self.small
-            else 2 ** (len(self.vae.config.block_out_channels) - 1)
-            if self.vae
-            else 1
-        )
-        return self.denoiser.config.sample_size * scale
+        scale = 2 ** (len(self.vae.config.block_out_channels) - 1) if self.vae else 1
+        return self.denoiser.config.sample_size * (DOWNSCALE if self.small else scale)
+
+    def settings(self, method: str = "cola-dce", **changes: Any) -> DiffusionSettings:
+        """The method's defaults for this kind of model, with `changes`: what `paint` takes."""
+        kind = "text" if self.text else "photos" if self.vae and self.small else ""
+        return diffusion_settings(method, kind, **changes)
 
     @cached_property
     def key(self) -> str:

@@ -3,20 +3,22 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, cosine_similarity, max_pool2d
+from torch.nn.functional import cosine_similarity
 
 from cfxlib.cache import progress
-from cfxlib.data.photos import check_images, resized
+from cfxlib.data.photos import check_images
+from cfxlib.device import half_precision
 from cfxlib.diffusion.concepts import Concepts, class_gradient, select_concepts
 from cfxlib.diffusion.model import DiffusionModel
+from cfxlib.diffusion.rendering import jittered, object_region, renderer
 from cfxlib.diffusion.settings import DiffusionSettings
 from cfxlib.models.classifier import Classifier
-from cfxlib.models.parts import objectness, patch_features
 
 Predictor = Callable[[Tensor, int], Tensor]  # the noise in these latents at this time
 
@@ -83,8 +85,9 @@ def consensus(push: Tensor, delta: Tensor, angle: float) -> Tensor:
 
 def focused(push: Tensor, delta: Tensor, focus: float, lean: float) -> Tensor:
     """`push`, stronger where `delta` is, and closer to its projection on `delta` by `lean`."""
-    strength = unit(delta).norm(dim=1, keepdim=True)
-    direction = unit(delta) / strength.clamp(min=1e-30)
+    delta = unit(delta)
+    strength = delta.norm(dim=1, keepdim=True)
+    direction = delta / strength.clamp(min=1e-30)
     along = (push * direction).sum(1, keepdim=True) * direction
     return push.lerp(along, lean) * strength**focus
 
@@ -119,7 +122,8 @@ def paint(
     no_class = model.conditions(clf.classes, [None] * len(images))
     wanted = model.conditions(clf.classes, list(targets)) if settings.scale else no_class
     images, labels = images.to(model.device), torch.tensor(targets, device=clf.device)
-    region = _object_region(images) if settings.keep_background else 1
+    region = object_region(images) if settings.keep_background else 1
+    seeds = seeds or range(len(images))
 
     started = time.perf_counter()
     concepts = None
@@ -128,33 +132,29 @@ def paint(
         choice = (settings.k, settings.spatial, settings.layer, settings.concepts)
         concepts = select_concepts(clf, images, labels, *choice)
     original = model.encode(images)
-
-    def decode(latents: Tensor) -> Tensor:
-        return resized(model.decode(latents, settings.small_decoder), images.shape[-1])
-
-    unchanged = decode(original) if settings.keep_detail else images
-
-    def render(latents: Tensor) -> Tensor:
-        change = (decode(latents) - unchanged) * region
-        if settings.confine:
-            # The gradient ignores the cut, so that the push can still reach new places.
-            change = change - (change * (1 - _strongest(change, settings.confine))).detach()
-        return (images + change).clamp(0, 1)
+    render = renderer(model, images, original, region, settings)
+    times = timesteps(model, settings.signal, settings.steps)
+    moves = settings.jitter * (seeded_noise((len(times), 4), seeds) / 2**0.5).erf()  # uniform
 
     def guided(latents: Tensor, now: int) -> Tensor:
-        with torch.enable_grad():
-            latents = latents.detach().requires_grad_()
+        if not settings.scale:
+            return model.noise(latents, now, no_class)
+        left = now / max(1, times[0])  # the share of the steps that is still to come
+        latents = latents.detach().requires_grad_()
+        with torch.set_grad_enabled(settings.through_denoiser):
             free = model.noise(latents, now, no_class)
-            if not settings.scale:
-                return free.detach()
-            guess = render(clean_estimate(model, latents, free, now))
+        with torch.enable_grad():
+            seen = guess = render(clean_estimate(model, latents, free, now))
+            if settings.jitter:  # it dies down, so that the picture itself flips in the end
+                seen = jittered(guess, moves[:, times.index(now)] * min(1, 8 * left))
+        with half_precision(clf.device) if settings.half_precision else nullcontext():
+            limits = concepts if now >= settings.lift_below else None
+            in_pixels, probability = class_gradient(clf, seen, labels, limits)
+        towards = torch.autograd.grad(seen, latents, in_pixels, retain_graph=True)[0]
         delta = model.noise(latents, now, wanted) - free
-        limits = concepts if now >= settings.lift_below else None
-        in_pixels, probability = class_gradient(clf, guess, labels, limits)
-        towards = torch.autograd.grad(guess, latents, in_pixels, retain_graph=True)[0]
-        agreed = consensus(-towards, delta, settings.angle)
         # The denoiser's say fades, so that the last steps are the classifier's alone.
-        say = min(1.0, 2 * now / max(1, times[0]))
+        say = min(1.0, left / settings.fade)
+        agreed = consensus(-towards, delta, settings.angle + (1 - say) * settings.widen)
         agreed = focused(agreed, delta, say * settings.focus, say * settings.lean)
         push = settings.class_weight * unit(agreed)
         if settings.distance_weight:
@@ -164,11 +164,10 @@ def paint(
             frames.append((guess.detach().cpu(), probability.cpu()))
         return free + settings.scale * norm(delta) * push
 
-    times = timesteps(model, settings.signal, settings.steps)
     if settings.start == "inversion":
         noisy = ddim(model, original, times[::-1], lambda z, now: model.noise(z, now, no_class))
     else:
-        noise = seeded_noise(original.shape[1:], seeds or range(len(images)))
+        noise = seeded_noise(original.shape[1:], seeds)
         noisy = with_noise(model, original, noise.to(original), times[0])
     result = render(ddim(model, noisy, times, guided)).mul(255).round() / 255
     before, after = (clf(batch).softmax(1).cpu() for batch in (images, result))
@@ -176,20 +175,6 @@ def paint(
     return Painted(
         images.cpu(), result.cpu(), labels.cpu(), before, after, concepts, frames, seconds
     )
-
-
-def _strongest(change: Tensor, share: float) -> Tensor:
-    """(N, 1, S, S) in [0, 1]: 1 where the local change reaches `share` of its peak, and near it."""
-    level = resized(change.abs().mean(1, keepdim=True), 28)
-    level = resized(level / level.amax((2, 3), keepdim=True).clamp(min=1e-30), change.shape[-1])
-    return (2 * level / share - 1).clamp(0, 1)
-
-
-def _object_region(images: Tensor) -> Tensor:
-    """(N, 1, S, S) in [0, 1]: the object and a soft margin, into which a part may grow."""
-    inside = objectness(*patch_features(images.cpu(), images.device))[:, None]
-    grown = max_pool2d(resized(inside, 2 * inside.shape[-1]), 3, 1, 1)
-    return resized(avg_pool2d(grown, 3, 1, 1, count_include_pad=False), images.shape[-1])
 
 
 @torch.no_grad()

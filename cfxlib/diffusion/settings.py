@@ -1,7 +1,7 @@
 """LDCE and CoLa-DCE as settings of the one sampler."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from cfxlib.errors import CfxError, unknown
 from cfxlib.settings import Settings
@@ -20,6 +20,11 @@ class DiffusionSettings(Settings):
     angle: float = 45.0  # of the consensus filter, in degrees
     focus: float = 0.0  # weights each position by this power of the denoiser's own class signal
     lean: float = 0.0  # the share of the gradient's part across that signal that is dropped
+    fade: float = 0.5  # the last share of the steps, over which focus and lean fall to 0
+    widen: float = 0.0  # degrees that the angle grows by meanwhile
+    jitter: float = 0.0  # the classifier sees each guess moved, turned and zoomed by up to this
+    through_denoiser: bool = True  # false takes its prediction for a constant in the gradient
+    half_precision: bool = False  # for the classifier's gradient, where the hardware has bfloat16
     k: int = 0  # concepts that may change; 0 leaves all of them free
     concepts: tuple[int, ...] = ()  # the user's own channels, in place of the top k
     layer: str = ""  # where concepts are read; empty is the paper's choice for the network
@@ -29,10 +34,11 @@ class DiffusionSettings(Settings):
     targets: Literal["given", "wordnet", "activation", "attribution"] = "given"
     small_decoder: bool = False
     keep_detail: bool = False  # add the change to the photo, so the autoencoder blurs nothing
+    repaint: float = 0.0  # that detail is dropped where the local change reaches this; 0 is never
     keep_background: bool = False
 
-    SHARES = ("signal", "lean", "confine", "spatial")
-    POSITIVE = ("steps", "angle")
+    SHARES = ("signal", "lean", "fade", "jitter", "confine", "spatial")
+    POSITIVE = ("steps", "angle", "fade")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,24 +56,35 @@ FAST = replace(
     steps=16,
     signal=0.4,
     start="inversion",
-    class_weight=6.5,
+    class_weight=7.0,
     distance_weight=0.0,
     angle=90.0,
     focus=1.0,
-    lean=0.7,
+    lean=0.95,
+    widen=90.0,
+    jitter=0.1,
+    through_denoiser=False,
+    half_precision=True,
     small_decoder=True,
     keep_detail=True,
     keep_background=True,
 )
+# A model that `train_diffusion` made of photos: its steps are cheap and its denoiser is unsure.
+PHOTOS = {"steps": 64, "class_weight": 11.0, "lean": 0.3, "fade": 1.0, "jitter": 0.15}
+PHOTOS |= {"signal": 0.5, "repaint": 0.2}
+FOR_MODEL = {("paper", "text"): TEXT, ("fast", "photos"): PHOTOS}
 COLA_DCE = {  # what CoLa-DCE adds to LDCE under each sampler
     "paper": {"k": 20, "spatial": 0.4, "lift_below": 50, "distance_weight": 0.01},
-    "fast": {"k": 20, "spatial": 0.4, "lift_below": 110, "confine": 0.25},
+    "fast": {"k": 20, "spatial": 0.4, "lift_below": 150, "confine": 0.15},
 }
 
 
-def diffusion_settings(method: str, sampler: str = "fast", text: bool = False) -> DiffusionSettings:
-    """A method's settings with the `"fast"` sampler or the `"paper"` one."""
+def diffusion_settings(
+    method: str, model_kind: str = "", /, sampler: str = "fast", **changes: Any
+) -> DiffusionSettings:
+    """A method's settings with the `"fast"` sampler or the `"paper"` one, and with `changes`."""
     if sampler not in COLA_DCE:
         raise unknown("sampler", sampler, COLA_DCE)
-    settings = FAST if sampler == "fast" else LDCE.changed(**TEXT) if text else LDCE
-    return settings.changed(**COLA_DCE[sampler]) if method == "cola-dce" else settings
+    added = COLA_DCE[sampler] if method == "cola-dce" else {}
+    settings = FAST if sampler == "fast" else LDCE
+    return settings.changed(**FOR_MODEL.get((sampler, model_kind), {}) | added | changes)

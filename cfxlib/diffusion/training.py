@@ -10,7 +10,7 @@ from diffusers import AutoencoderKL, DDIMScheduler, UNet2DModel
 from torch import Tensor
 from torch.nn.functional import l1_loss, mse_loss
 
-from cfxlib.cache import atomic, cached_rows, digest, progress
+from cfxlib.cache import atomic, cached_images, digest, progress
 from cfxlib.data.dataset import Dataset
 from cfxlib.data.photos import Geometry
 from cfxlib.device import half_precision, pick_device
@@ -125,12 +125,12 @@ def _denoiser(recipe: Recipe, channels: int, classes: int) -> UNet2DModel:
 def _encode(
     pixels: Tensor, encode: Callable[[Tensor], Tensor], owner: torch.nn.Module, where: torch.device
 ) -> Tensor:
-    def compute(batch: list[Tensor]) -> Tensor:
+    def compute(batch: Tensor) -> Tensor:
         with half_precision(where):
-            return encode(torch.stack(batch).to(where) / 127.5 - 1).float()
+            return encode(batch.to(where) / 127.5 - 1).float()
 
     images = progress(list(pixels), "encoding photos")
-    return torch.stack(list(cached_rows("latents", digest(owner), images, lambda x: [x], compute)))
+    return cached_images("latents", digest(owner), images, compute)
 
 
 def _fit_autoencoder(

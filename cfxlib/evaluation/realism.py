@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from cfxlib.cache import cached_rows
+from cfxlib.cache import cached_images
 from cfxlib.data.photos import resized
 from cfxlib.models.hub import fetching
 
@@ -16,10 +16,10 @@ INCEPTION = "inception_v3.tv_in1k"
 def inception_features(images: Iterable[Tensor], device: torch.device) -> Tensor:
     """(N, 2048) for images (3, S, S) in [0, 1]."""
 
-    def compute(batch: list[Tensor]) -> Tensor:
-        return _inception(device)(resized(torch.stack(batch).to(device), 299) * 2 - 1)
+    def compute(batch: Tensor) -> Tensor:
+        return _inception(device)(resized(batch.to(device), 299) * 2 - 1)
 
-    return torch.stack(list(cached_rows("inception", INCEPTION, images, lambda x: [x], compute)))
+    return cached_images("inception", INCEPTION, images, compute)
 
 
 @cache

@@ -17,9 +17,10 @@ from cfxlib.diffusion.settings import DiffusionSettings
 from cfxlib.diffusion.targets import choose_target
 from cfxlib.evaluation.metrics import Record, keypoint_scores, parts_in, true_parts, truth_scores
 from cfxlib.evaluation.pairs import Query
-from cfxlib.models.classifier import Classifier, plain_name
+from cfxlib.models.classifier import Classifier
 from cfxlib.swap.methods import Swap, swap
 from cfxlib.swap.settings import SwapSettings
+from cfxlib.words import plain_name
 
 if TYPE_CHECKING:
     from cfxlib.diffusion.model import DiffusionModel

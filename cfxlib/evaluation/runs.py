@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from cfxlib import __version__
-from cfxlib.cache import digest, progress
+from cfxlib.cache import batched, digest, progress
 from cfxlib.data.dataset import Dataset
 from cfxlib.data.loading import load_dataset
 from cfxlib.data.photos import Geometry
@@ -72,8 +72,7 @@ def evaluate(
 
         painter = load_diffusion(diffusion, clf.device)
         painter.conditions(clf.classes, [query.target for query in queries[:1]])
-        settings = method_settings(method, text=painter.text is not None, **changes)
-        assert isinstance(settings, DiffusionSettings)
+        settings = painter.settings(method, **changes)
         second = classifier_for(judge or default_judge(clf, data), data)
         if second.key() == clf.key():
             raise CfxError("The judge must be another network than the one explained.")
@@ -83,15 +82,13 @@ def evaluate(
 
     asked = [(q.sample.name, q.target, digest(q.sample.content())) for q in queries]
     identity = {"method": method, "data": data.name, **models, "seed": seed}
-    run.claim(
-        {**identity, "queries": len(queries), "photos": digest(asked), "settings": asdict(settings)}
-    )
+    run.claim({**identity, "queries": len(queries), "photos": digest(asked)}, settings)
     versions = {"cfxlib": __version__, **models} | {name: version(name) for name in LIBRARIES}
     header = {"method": method, "seed": seed, "settings": asdict(settings), "versions": versions}
 
     # Batches are fixed by position, so that no result depends on who ran it or when.
     size = PAINT_BATCH if isinstance(settings, DiffusionSettings) else 1
-    batches = [range(len(queries))[start : start + size] for start in range(0, len(queries), size)]
+    batches = list(batched(range(len(queries)), size))
     rank, processes = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
     done = run.done()
     for batch in progress([b for b in batches[rank::processes] if not done.issuperset(b)], method):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from filelock import FileLock
 from cfxlib.cache import atomic
 from cfxlib.errors import CfxError
 from cfxlib.evaluation.metrics import Record
+from cfxlib.settings import Settings
 
 FORMAT = 1
 
@@ -37,9 +39,9 @@ class Run:
         """Where a diffusion run keeps a query's counterfactual."""
         return self.folder / "images" / f"{index:05}.png"
 
-    def claim(self, identity: dict[str, Any]) -> None:
+    def claim(self, identity: dict[str, Any], settings: Settings) -> None:
         """Make the folder this run's, or refuse it if it holds anything else."""
-        identity = json.loads(json.dumps({"format": FORMAT, **identity}))
+        identity = {"format": FORMAT, **identity, "settings": asdict(settings)}
         path = self.folder / "run.json"
         if self.folder.is_file() or (
             any(not entry.name.startswith(".") for entry in self.folder.glob("*"))
@@ -50,8 +52,10 @@ class Run:
         with self.lock:
             if not path.exists():
                 self.write("run.json", identity)
-        stored, asked = (_flat(one) for one in (json.loads(path.read_bytes()), identity))
-        # A setting that the stored run predates has the default that keeps the old behaviour.
+        stored = json.loads(path.read_bytes())
+        # A setting that the stored run predates had the value that its class defaults to.
+        stored["settings"] = asdict(type(settings)()) | stored["settings"]
+        stored, asked = _flat(stored), _flat(identity)
         if changed := [key for key in stored if stored[key] != asked.get(key)]:
             details = "; ".join(
                 f"{key} was {stored[key]}, is {asked.get(key)}" for key in changed[:3]
@@ -104,4 +108,5 @@ class Run:
 
 
 def _flat(identity: dict[str, Any]) -> dict[str, Any]:
-    return {**identity["settings"], **{k: v for k, v in identity.items() if k != "settings"}}
+    plain = json.loads(json.dumps(identity))  # tuples become lists
+    return plain.pop("settings") | plain

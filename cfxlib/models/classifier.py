@@ -1,8 +1,6 @@
 """A classifier with its class names and preprocessing, split into features and head."""
 
 import json
-import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from numbers import Integral
@@ -16,6 +14,7 @@ from cfxlib.data.photos import Geometry, check_images
 from cfxlib.device import full_precision
 from cfxlib.errors import CfxError, unknown
 from cfxlib.models.split import split_network, weights_stamp
+from cfxlib.words import plain_name
 
 CARD, WEIGHTS, FORMAT = "classifier.json", "model.safetensors", 1
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -130,8 +129,3 @@ class Classifier:
         """The keyword arguments that make this classifier again from its network."""
         names = ("name", "classes", "split", "geometry", "mean", "std", "wordnet_ids")
         return {name: getattr(self, name) for name in names}
-
-
-def plain_name(name: str) -> str:
-    """A name without its letter case and separators."""
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()

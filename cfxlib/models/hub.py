@@ -28,6 +28,15 @@ def fetching(name: str | Path) -> Iterator[None]:
         ) from error
 
 
+def from_transformers(kind: str, name: str, **options: Any) -> Any:
+    """The pretrained object of transformers' class `kind`."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()  # it would draw one even for cached weights
+    with fetching(name):
+        return getattr(transformers, kind).from_pretrained(name, **options)
+
+
 def hub_weights(name: str) -> dict[str, Tensor]:
     from huggingface_hub import hf_hub_download
 

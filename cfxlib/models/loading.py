@@ -14,7 +14,7 @@ from cfxlib.data.photos import Geometry
 from cfxlib.device import pick_device
 from cfxlib.errors import CfxError, unknown
 from cfxlib.models.classifier import CARD, FORMAT, WEIGHTS, Classifier
-from cfxlib.models.hub import fetching, hub_weights, read_checkpoint
+from cfxlib.models.hub import from_transformers, hub_weights, read_checkpoint
 
 DEFAULT_WEIGHTS = {"resnet50": "a1_in1k", "resnet18": "a1_in1k", "vgg16": "tv_in1k"}
 # These are built from torchvision's classes, for which the exact scorer and zennit are written.
@@ -92,7 +92,7 @@ def _build(name: str, state: dict[str, Tensor] | None) -> tuple[nn.Module, dict[
 
     source, _, short = name.rpartition("/")
     if source not in ("", "timm", "torchvision"):
-        return _from_transformers(name, state)
+        return _build_from_transformers(name, state)
     architecture, _, tag = short.lower().partition(".")
     known = torchvision.models.list_models() if source == "torchvision" else timm.list_models()
     if architecture not in known:
@@ -159,12 +159,9 @@ class _Logits(nn.Module):
         return self.model(images).logits
 
 
-def _from_transformers(name: str, state: dict[str, Tensor] | None) -> tuple[nn.Module, dict]:
-    from transformers import AutoImageProcessor, AutoModelForImageClassification
-
-    with fetching(name):
-        model = AutoModelForImageClassification.from_pretrained(name, use_safetensors=True)
-        processor = AutoImageProcessor.from_pretrained(name)
+def _build_from_transformers(name: str, state: dict[str, Tensor] | None) -> tuple[nn.Module, dict]:
+    model = from_transformers("AutoModelForImageClassification", name, use_safetensors=True)
+    processor = from_transformers("AutoImageProcessor", name)
     size = getattr(model.config, "image_size", 224)
     settings = {"name": name, "mean": processor.image_mean, "std": processor.image_std}
     settings["geometry"] = Geometry(round(size / 0.875), size)

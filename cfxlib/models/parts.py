@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from cfxlib.cache import cached_rows
+from cfxlib.cache import cached_images
 from cfxlib.data.photos import resized
 from cfxlib.models.classifier import IMAGENET_MEAN, IMAGENET_STD
-from cfxlib.models.hub import fetching
+from cfxlib.models.hub import from_transformers
 
 DINO = "facebook/dinov2-small"
 PATCH = 14  # pixels along a patch
@@ -23,37 +23,21 @@ def patch_features(
 ) -> tuple[Tensor, Tensor]:
     """DINOv2's patches (N, D, side, side), and the class token's attention to each."""
 
-    def compute(batch: list[Tensor]) -> Tensor:
+    def compute(batch: Tensor) -> Tensor:
         mean, std = torch.tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
-        inputs = (resized(torch.stack(batch), side * PATCH) - mean) / std
+        inputs = (resized(batch, side * PATCH) - mean) / std
         output = _dino(device)(inputs.to(device), output_attentions=True)
         attention = output.attentions[-1][:, :, 0, 1:].mean(1)
         patches = torch.cat([output.last_hidden_state[:, 1:], attention[..., None]], 2)
         return patches.mT.unflatten(2, (side, side))
 
-    rows = torch.stack(
-        list(
-            cached_rows(
-                "patches",
-                DINO if side == SIDE else f"{DINO} {side}",
-                images,
-                lambda x: [x],
-                compute,
-            )
-        )
-    )
+    rows = cached_images("patches", f"{DINO} {side}", images, compute)
     return rows[:, :-1].to(device), rows[:, -1].to(device)
 
 
 @cache
 def _dino(device: torch.device) -> Any:
-    from transformers import Dinov2Model
-    from transformers.utils.logging import disable_progress_bar
-
-    disable_progress_bar()
-    with fetching(DINO):
-        model: Any = Dinov2Model.from_pretrained(DINO, attn_implementation="eager")
-    return model.to(device).eval()
+    return from_transformers("Dinov2Model", DINO, attn_implementation="eager").to(device).eval()
 
 
 def objectness(patches: Tensor, attention: Tensor) -> Tensor:

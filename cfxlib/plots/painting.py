@@ -1,6 +1,5 @@
 """Figures of diffusion counterfactuals."""
 
-import textwrap
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -43,20 +42,16 @@ def painting_figure(
     original, image, concepts = painted.originals[row], painted.images[row], painted.concepts
     before, after, target = painted.before[row], painted.after[row], int(painted.targets[row])
     shown = min(shown, concepts.channels.shape[1]) if concepts else 0
-    figure = styled_figure(9, 3.7 + 1.5 * shown)
-    top, bottom = figure.subfigures(2, 1, False, height_ratios=[3.4, 1.5 * shown + 0.01])[:, 0]
     source_name, target_name = short(classes[int(before.argmax())]), short(classes[target])
     headline = f"With this change, the model says {target_name} instead of {source_name}"
-    failure = f"This change did not make the model say {target_name}"
-    figure.suptitle(
-        textwrap.fill(headline if painted.flipped[row] else failure, 85), size=13, weight="bold"
-    )
+    if not painted.flipped[row]:
+        headline = f"This change did not make the model say {target_name}"
+    figure = styled_figure(9, 3.7 + 1.5 * shown, headline)
+    top, bottom = figure.subfigures(2, 1, False, height_ratios=[3.4, 1.5 * shown + 0.01])[:, 0]
     axes: Any = top.subplots(1, 3)
-    picture(
-        axes[0], original, f"The photo, as the model saw it\n{source_name} {before.max():.0%}", 34
-    )
-    picture(axes[1], image, f"The counterfactual\n{target_name} {after[target]:.0%}", 34)
-    picture(axes[2], difference(original, image), "What changed\n(brighter is more)", 34)
+    picture(axes[0], original, f"The photo, as the model saw it\n{source_name} {before.max():.0%}")
+    picture(axes[1], image, f"The counterfactual\n{target_name} {after[target]:.0%}")
+    picture(axes[2], difference(original, image), "What changed\n(brighter is more)")
     if not concepts:
         return figure
 

@@ -33,8 +33,11 @@ STYLE: dict[Any, Any] = {
 styled = matplotlib.rc_context(STYLE)
 
 
-def styled_figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width, height), dpi=110, layout="constrained")
+def styled_figure(width: float, height: float, headline: str = "") -> Figure:
+    figure = Figure(figsize=(width, height), dpi=110, layout="constrained")
+    if headline:
+        figure.suptitle(textwrap.fill(headline, 85), size=13, weight="bold")
+    return figure
 
 
 def short(name: str) -> str:
@@ -42,7 +45,7 @@ def short(name: str) -> str:
     return name.split(",")[0]
 
 
-def picture(ax: Axes, image: Tensor, title: str = "", wrap: int = 26) -> None:
+def picture(ax: Axes, image: Tensor, title: str = "", wrap: int = 34) -> None:
     ax.imshow(image.detach().cpu().permute(1, 2, 0).clamp(0, 1).numpy())
     ax.set_title("\n".join(textwrap.fill(line, wrap) for line in title.splitlines()))
     ax.set_xticks([])
@@ -50,10 +53,14 @@ def picture(ax: Axes, image: Tensor, title: str = "", wrap: int = 26) -> None:
     ax.spines[:].set_visible(False)
 
 
+def _as_map(cells: Tensor) -> Tensor:
+    cells = cells.detach().cpu().float()
+    return cells.unflatten(0, (int(len(cells) ** 0.5), -1)) if cells.ndim == 1 else cells
+
+
 def overlay(image: Tensor, heat: Tensor, top: float | None = None) -> Tensor:
     """A map, or flat cells of one, in colour over a grey image. Brighter is higher."""
-    heat = heat.detach().cpu().float()
-    heat = heat.unflatten(0, (int(len(heat) ** 0.5), -1)) if heat.ndim == 1 else heat
+    heat = _as_map(heat)
     level = heat.clamp(min=0) / (top or float(heat.max().clamp(min=1e-12)))
     level = torch.nn.functional.interpolate(level[None, None], image.shape[1:])[0, 0]
     colours = torch.from_numpy(matplotlib.colormaps["inferno"](level.numpy())[..., :3])
@@ -62,8 +69,7 @@ def overlay(image: Tensor, heat: Tensor, top: float | None = None) -> Tensor:
 
 def spotlight(image: Tensor, where: Tensor, smooth: bool = False) -> Tensor:
     """The image faded out, except `where` a map, or flat cells of one, is 1."""
-    where = where.detach().cpu().float()
-    where = where.unflatten(0, (int(len(where) ** 0.5), -1)) if where.ndim == 1 else where
+    where = _as_map(where)
     grow = resized if smooth else torch.nn.functional.interpolate
     return (0.75 + 0.25 * image.mean(0)).lerp(image, grow(where[None, None], image.shape[-1])[0])
 

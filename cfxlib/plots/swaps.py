@@ -24,6 +24,7 @@ from cfxlib.plots.style import (
     styled_figure,
 )
 from cfxlib.swap.methods import Swap
+from cfxlib.words import counted
 
 DONORS_PER_ROW = 3
 
@@ -35,17 +36,8 @@ def mark(ax: Axes, made: Swap, cell: int, number: int) -> None:
     frame = Rectangle((left - 0.5, top - 0.5), width, height, fill=False, ec=colour, lw=2)
     ax.add_patch(frame).set_path_effects([withStroke(linewidth=3.8, foreground="white")])
     badge = {"boxstyle": "circle,pad=0.18", "fc": colour, "ec": "white", "lw": 0.8}
-    ax.text(
-        left + 1,
-        top + 1,
-        str(number),
-        c="white",
-        size=8,
-        weight="bold",
-        ha="center",
-        va="center",
-        bbox=badge,
-    ).set_in_layout(False)
+    label = ax.text(left + 1, top + 1, str(number), ha="center", va="center", bbox=badge)
+    label.set(color="white", size=8, weight="bold", in_layout=False)
 
 
 def draw_pair(query_ax: Axes, donor_axes: dict[int, Axes], made: Swap) -> None:
@@ -64,32 +56,24 @@ def donors_of(made: Swap) -> list[int]:
 def swap_figure(made: Swap, classes: Sequence[str]) -> Figure:
     """The photo, the distractors that gave cells, the composite, and the probabilities."""
     search, donors = made.search, donors_of(made)[: 3 * DONORS_PER_ROW]
-    source, target, count = (
-        short(classes[search.source]),
-        short(classes[search.target]),
-        len(search.edits),
-    )
+    source, target = short(classes[search.source]), short(classes[search.target])
     if len(donors) == 1:
         layout: Any = [["query", "0", "composite", "chart"]]
     else:
         names = [str(n) for n in range(len(donors))] + ["."] * (-len(donors) % DONORS_PER_ROW)
         rows = [names[n : n + DONORS_PER_ROW] for n in range(0, len(names), DONORS_PER_ROW)]
         layout = [["query", "composite", "chart"], *rows]
-    figure = styled_figure(11 if len(donors) == 1 else 9, 2.9 * len(layout) + 0.7)
-    axes = figure.subplot_mosaic(layout)
-    swaps = f"{count} cell{'s' * (count != 1)}"
+    swaps = counted(len(search.edits), "cell")
     headline = f"Swap {swaps}, and the model says {target} instead of {source}"
-    failure = f"The model does not say {target} after {swaps}: {search.reason}"
-    figure.suptitle(
-        textwrap.fill(headline if search.flipped else failure, 85), size=13, weight="bold"
-    )
-    picture(axes["query"], made.query.image, f"The photo, as the model saw it\n{source}", 34)
+    if not search.flipped:
+        headline = f"The model does not say {target} after {swaps}: {search.reason}"
+    figure = styled_figure(11 if len(donors) == 1 else 9, 2.9 * len(layout) + 0.7, headline)
+    axes = figure.subplot_mosaic(layout)
+    picture(axes["query"], made.query.image, f"The photo, as the model saw it\n{source}")
     for position, donor in enumerate(donors):
-        picture(
-            axes[str(position)], made.distractors[donor].image, f"Cells come from\n{target}", 34
-        )
+        picture(axes[str(position)], made.distractors[donor].image, f"Cells come from\n{target}")
     draw_pair(axes["query"], {donor: axes[str(n)] for n, donor in enumerate(donors)}, made)
-    picture(axes["composite"], made.composite(), "The swapped cells,\nshown as pixels", 34)
+    picture(axes["composite"], made.composite(), "The swapped cells,\nshown as pixels")
 
     chart, states = axes["chart"], [search, *search.edits]
     chart.plot([s.source_probability for s in states], "o--", c=SOURCE, label=source)  # type: ignore[attr-defined]
@@ -110,7 +94,7 @@ def swap_rows(swaps: Sequence[Swap], names: Sequence[str], donors: int = 1) -> F
     figure = styled_figure(side * len(swaps), side * (1 + donors) + 0.4)
     axes: Any = figure.subplots(1 + donors, len(swaps), squeeze=False)
     for (top, *below), made, name in zip(axes.T, swaps, names, strict=True):
-        picture(top, made.query.image, name)
+        picture(top, made.query.image, name, 26)
         shown = dict(zip(donors_of(made), below, strict=False))
         for donor, ax in shown.items():
             picture(ax, made.distractors[donor].image)
@@ -144,11 +128,10 @@ def swap_player(made: Swap, classes: Sequence[str]) -> str:
 @styled
 def survey_figure(swaps: Sequence[Swap], heat: torch.Tensor, source: str, target: str) -> Figure:
     """Where the edits went, on the first photo, and what each photo's first edit exchanged."""
-    figure = styled_figure(9, 3.5)
-    axes = figure.subplot_mosaic([["heat", "out"], ["heat", "in"]], width_ratios=[1, 2.2])
     headline = f"What tells {short(source)} from {short(target)}, over {len(swaps)} photos"
-    figure.suptitle(textwrap.fill(headline, 85), size=13, weight="bold")
-    picture(axes["heat"], overlay(swaps[0].query.image, heat), "All edits (brighter is more)", 34)
+    figure = styled_figure(9, 3.5, headline)
+    axes = figure.subplot_mosaic([["heat", "out"], ["heat", "in"]], width_ratios=[1, 2.2])
+    picture(axes["heat"], overlay(swaps[0].query.image, heat), "All edits (brighter is more)")
     firsts = [(made, made.search.edits[0]) for made in swaps if made.search.edits][:8]
     if firsts:
         taken = [made.query.image[:, *made.pixels(edit.query_cell)] for made, edit in firsts]

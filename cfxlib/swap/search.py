@@ -9,6 +9,7 @@ from cfxlib.cache import progress
 from cfxlib.device import full_precision
 from cfxlib.errors import CfxError
 from cfxlib.swap.scoring import Head, project, scorer_for
+from cfxlib.words import counted
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def search_edits(
     reason = "the query is already of the target class" if source == target else None
     while reason is None and now.argmax() != target:
         if len(edits) == max_edits:
-            reason = f"the limit of {max_edits} edit{'s' * (max_edits != 1)} was reached"
+            reason = f"the limit of {counted(len(edits), 'edit')} was reached"
         elif prior.isneginf().all():
             reason = "every allowed pair of cells was used" if edits else "no pair is allowed"
         else:

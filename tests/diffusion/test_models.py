@@ -14,7 +14,6 @@ from cfxlib.data.toybirds import load_toybirds
 from cfxlib.diffusion.sampler import ddim, paint, seeded_noise, timesteps
 from cfxlib.diffusion.settings import TEXT
 from cfxlib.diffusion.training import Recipe, train_diffusion
-from cfxlib.methods import method_settings
 
 SMALL = {"block_out_channels": (8, 8), "norm_num_groups": 4, "layers_per_block": 1}
 
@@ -100,7 +99,7 @@ def test_each_kind_steps_as_its_scheduler_does_and_can_be_guided(tmp_path, bird_
         ).sample
         assert torch.allclose(model.decode(model.encode(images)), round_trip / 2 + 0.5, atol=1e-4)
 
-    settings = method_settings("cola-dce", sampler="paper", text=kind == "sd", steps=2, angle=90)
+    settings = model.settings("cola-dce", sampler="paper", steps=2, angle=90)
     guided, free = (
         paint(model, bird_clf, images[:1], [2], settings.changed(scale=s)).images for s in (3, 0)
     )
@@ -134,5 +133,6 @@ def test_training_goes_on_as_if_it_had_not_stopped(tmp_path, own_autoencoder):
     assert not torch.equal(*(state["average.conv_in.weight"] for state in weights))
     model = cfxlib.load_diffusion(tmp_path / "parts", "cpu")
     assert (model.size, model.classes) == (64, data.classes)
+    assert model.settings().steps == (16 if own_autoencoder else 64)
     with pytest.raises(cfxlib.CfxError, match="another training run"):
         train_diffusion(data, tmp_path / "parts", replace(recipe, width=64), "cpu")

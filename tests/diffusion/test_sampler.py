@@ -5,6 +5,7 @@ from torch.nn.functional import cosine_similarity
 
 import cfxlib
 from cfxlib.data.photos import resized
+from cfxlib.diffusion.rendering import jittered, renderer
 from cfxlib.diffusion.sampler import (
     consensus,
     ddim,
@@ -133,3 +134,33 @@ def test_the_shipped_model_draws_the_species_asked_for(painter):
     clf = cfxlib.load_classifier(default_judge(None, cfxlib.load_dataset()))
     seen = clf(resized(generate(painter, labels, steps=12), 224)).argmax(1).cpu()
     assert (seen == torch.tensor(labels)).float().mean() > 0.8
+
+
+def test_jitter_moves_the_picture_as_asked():
+    images = torch.rand(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    moves = torch.tensor([[0, 0, 2 / 8, 0], [0, torch.pi / 2, 0, 0]])  # a pixel; a quarter turn
+    shifted, turned = jittered(images, moves)
+    assert torch.allclose(shifted[..., :-1], images[0, ..., 1:], atol=1e-5)
+    assert torch.allclose(turned, images[1].rot90(1, (1, 2)), atol=1e-5)
+
+
+def test_detail_stays_unless_it_is_repainted(painter, images):
+    photos, latents = images[:1], painter.encode(images[:2])
+    decoded = resized(painter.decode(latents), 224)
+
+    def render(which, **changes):
+        settings = painter.settings("ldce", **changes)
+        return renderer(painter, photos, latents[:1], 1, settings)(latents[which, None])
+
+    assert torch.allclose(render(0, repaint=0.2), photos, atol=1e-4)
+    assert torch.allclose(render(1), (photos + decoded[1] - decoded[0]).clamp(0, 1), atol=1e-4)
+    assert torch.allclose(render(1, repaint=1e-6), decoded[1].clamp(0, 1), atol=1e-4)
+
+
+def test_the_fast_samplers_jitter_follows_the_seed_and_not_the_batch(painter, bird_clf, images):
+    settings = painter.settings("ldce", steps=3, half_precision=False)
+    together = paint(painter, bird_clf, images[:2], [1, 0], settings, [7, 8]).images[1]
+    same, other = (
+        paint(painter, bird_clf, images[1:2], [0], settings, [s]).images[0] for s in (8, 9)
+    )
+    assert (same - together).abs().mean() < 1e-3 < (other - together).abs().mean()

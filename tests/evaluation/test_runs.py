@@ -11,6 +11,7 @@ from layouts import write_cub, write_dogs, write_imagenet
 
 import cfxlib
 from cfxlib.course.profiles import PROFILES
+from cfxlib.diffusion.settings import DiffusionSettings
 from cfxlib.diffusion.training import Recipe, train_diffusion
 from cfxlib.evaluation import runs
 from cfxlib.evaluation.metrics import summarise
@@ -166,3 +167,13 @@ def test_the_paper_profiles_path_on_the_official_layouts(
 def test_a_run_of_format_1_opens():
     run = Run(Path(__file__).with_name("format_1"))
     assert summarise(run).items() <= run.summary.items() and run.summary["attempted"] == 2
+
+
+def test_a_setting_that_a_run_predates_counts_as_its_default(tmp_path):
+    Run(tmp_path).claim({}, DiffusionSettings())
+    stored = json.loads((tmp_path / "run.json").read_text())
+    del stored["settings"]["jitter"]
+    Run(tmp_path).write("run.json", stored)
+    Run(tmp_path).claim({}, DiffusionSettings())
+    with pytest.raises(cfxlib.CfxError, match=r"jitter was 0\.0, is 0\.1"):
+        Run(tmp_path).claim({}, DiffusionSettings(jitter=0.1))
