@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from cfxlib.surveying import survey
     from cfxlib.swap.search import search_edits
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["CfxError", "Geometry", "evaluate", "explain", "fit_head", "load_classifier"]
 __all__ += ["load_dataset", "load_diffusion", "search_edits", "survey"]
 

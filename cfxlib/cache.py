@@ -91,10 +91,16 @@ def cached_rows(
 
 
 def cached_images(
-    kind: str, model_key: str, images: Iterable[Tensor], compute: Callable[[Tensor], Tensor]
+    kind: str,
+    model_key: str,
+    images: Iterable[Tensor],
+    compute: Callable[[Tensor], Tensor],
+    batch_size: int = 8,
 ) -> Tensor:
     """`cached_rows` for images, which are their own keys; all the rows at once."""
-    rows = cached_rows(kind, model_key, images, lambda x: [x], lambda xs: compute(torch.stack(xs)))
+    rows = cached_rows(
+        kind, model_key, images, lambda x: [x], lambda xs: compute(torch.stack(xs)), batch_size
+    )
     return torch.stack(list(rows))
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import io
 import json
 import logging
 import os
@@ -16,6 +17,9 @@ from cfxlib.course.profiles import PROFILES
 from cfxlib.errors import CfxError, refuse_to_overwrite
 from cfxlib.methods import FILES, METHODS, default_model, method_settings
 from cfxlib.settings import literal
+from cfxlib.words import read_lines
+
+PAIRS = {"nargs": 2, "action": "append", "default": [], "metavar": ("NAME", "VALUE")}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -46,7 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command(run)
     add("chapter", help="its number, its name or its file")
-    add("-p", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="a parameter")
+    add("-p", **PAIRS, help="change a parameter")
     add("--list", action="store_true", help="only list the parameters")
     add("--out", type=Path, metavar="DIR", help="where to write; by default, a new folder in runs/")
     _add_profile_options(add)
@@ -57,35 +61,14 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _add_method_options(add: Callable[..., Any]) -> None:
-    add(
-        "--method",
-        default="partswap",
-        metavar="M",
-        help=f"{', '.join(METHODS)}; by default, partswap",
-    )
-    add(
-        "--model",
-        metavar="M",
-        help="a name or saved folder; by default resnet50, or resnet18 for diffusion",
-    )
+    methods = ", ".join(METHODS)
+    add("--method", default="partswap", metavar="M", help=f"{methods}; by default, partswap")
+    add("--model", metavar="M", help="a name or folder; by default resnet50, or resnet18 to paint")
     add("--checkpoint", metavar="FILE", help="your own weights for that model")
     add("--classes", type=Path, metavar="FILE", help="their class names, one to a line")
     add("--split", metavar="LAYER", help="the layer whose output is the grid of cells")
-    add(
-        "--diffusion",
-        default="toybirds",
-        metavar="M",
-        help="a diffusion model's folder or hub name",
-    )
-    add(
-        "-s",
-        "--set",
-        nargs=2,
-        action="append",
-        default=[],
-        metavar=("NAME", "VALUE"),
-        help="change a setting of the method",
-    )
+    add("--diffusion", default="toybirds", metavar="M", help="a diffusion model's folder or name")
+    add("-s", "--set", **PAIRS, help="change a setting of the method")
     add("--seed", type=int, default=0, metavar="S", help="for queries, distractors and noise")
     add("--device", help="cuda, mps or cpu; by default, the first that is present")
 
@@ -98,20 +81,12 @@ def _add_profile_options(add: Callable[..., Any]) -> None:
 def _method_arguments(args: argparse.Namespace) -> dict[str, Any]:
     changes = {name: literal(value) for name, value in args.set}
     method_settings(args.method, **changes)  # a misspelt name is refused before the slow imports
-    classes = None
-    if args.classes:
-        lines = args.classes.read_text(encoding="utf-8-sig").splitlines()
-        classes = [line.strip() for line in lines if line.strip()]
+    classes = args.classes and list(filter(None, read_lines(args.classes)))
     from cfxlib.models.loading import load_classifier
 
     own = {"checkpoint": args.checkpoint, "split": args.split, "device": args.device}
     clf = load_classifier(args.model or default_model(args.method), classes=classes, **own)
-    shared = {
-        "data": args.data,
-        "method": args.method,
-        "diffusion": args.diffusion,
-        "seed": args.seed,
-    }
+    shared = {name: getattr(args, name) for name in ("data", "method", "diffusion", "seed")}
     return {"model": clf, **shared, **changes}
 
 
@@ -183,6 +158,8 @@ def guarded(work: Callable[[], object]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may not fit the terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     # The imports make a million lasting objects, which the collector would walk again and again.
     gc.set_threshold(200_000)
     return guarded(lambda: args.run(args))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from cfxlib.errors import CfxError
 from cfxlib.words import counted
@@ -45,6 +46,14 @@ def half_precision(device: torch.device) -> torch.autocast:
         "cpu": torch.cpu._is_avx512_bf16_supported(),
     }
     return torch.autocast(device.type, torch.bfloat16, enabled=native.get(device.type, False))
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A dense layer, without gradients."""
+    if inputs.is_cpu and inputs.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # oneDNN uses the full vector width of every CPU; the default product uses half on AMD's.
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return torch.nn.functional.linear(inputs, weight, bias)
 
 
 def describe_hardware(device: torch.device) -> str:

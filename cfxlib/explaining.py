@@ -27,33 +27,34 @@ from cfxlib.models.loading import load_classifier
 from cfxlib.plots.painting import painting_figure
 from cfxlib.plots.style import png, short
 from cfxlib.plots.swaps import swap_figure
-from cfxlib.swap.methods import swap
+from cfxlib.swap.methods import swap, swap_settings
 from cfxlib.swap.search import Edit
 from cfxlib.swap.settings import SwapSettings
 from cfxlib.words import counted
 
 FORMAT = 1
+WARBLERS = (3, 4, 5)  # the family of toybirds in the embedded example
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation:
     """What `explain` found. It shows its figure in a notebook."""
 
-    method: str
-    source: str
-    target: str
-    flipped: bool
-    reason: str | None  # why it did not flip
-    probability: float  # the target's, in the end
-    pixel_flip: bool  # whether the whole network takes `image` for the target
-    image: Tensor  # (3, S, S): the composite, or the painted counterfactual
-    figure: Callable[[], Figure]
-    details: Any  # the `Swap` or the `Painted` behind it
-    settings: dict[str, Any]
-    notes: list[str]
-    edits: list[Edit] = field(default_factory=list)
-    distractors: list[str | None] = field(default_factory=list)  # what `Edit.distractor` indexes
-    concepts: list[dict[str, float]] = field(default_factory=list)
+    method: str  #: The method's name.
+    source: str  #: The class that the model gave the photo.
+    target: str  #: The class that was asked about.
+    flipped: bool  #: Whether the model says the target in the end.
+    reason: str | None  #: Why it did not flip.
+    probability: float  #: The target's, in the end.
+    pixel_flip: bool  #: Whether the whole network takes `image` for the target.
+    image: Tensor  #: (3, S, S): the swapped cells pasted as pixels, or the painted picture.
+    figure: Callable[[], Figure]  #: Call it to draw the Matplotlib figure.
+    details: Any  #: The `Swap` or the `Painted` behind it.
+    settings: dict[str, Any]  #: Every setting that was used.
+    notes: list[str]  #: What was left out or decided for you.
+    edits: list[Edit] = field(default_factory=list)  #: A swap method's edits, in order.
+    distractors: list[str | None] = field(default_factory=list)  #: What `Edit.distractor` indexes.
+    concepts: list[dict[str, float]] = field(default_factory=list)  #: CoLa-DCE's, strongest first.
 
     def __repr__(self) -> str:
         count = f" in {counted(len(self.edits), 'edit')}" if self.edits else ""
@@ -109,12 +110,13 @@ def explain(
     `data` or the toybirds. Diffusion methods paint with the model `diffusion`. `changes` are
     method settings.
     """
-    settings = method_settings(method, **changes)
-    is_swap, is_asked = isinstance(settings, SwapSettings), target is not None
+    is_swap = isinstance(method_settings(method, **changes), SwapSettings)
+    is_asked = target is not None
     if photo is None and distractors is not None:
         raise CfxError("Give the photo to explain as well as its distractors.")
     if data is None and photo is None:
         data = load_toybirds(train=20, test=10)  # few, so that a first run is short
+        data = data if is_asked else data.subset(WARBLERS)
     clf = (
         model
         if isinstance(model, Classifier)
@@ -130,8 +132,8 @@ def explain(
         distractors = None
     assert photo is not None
     roles = cast(clf, photo, distractors, target, dataset, needs_distractors=is_swap)
-    if isinstance(settings, SwapSettings):
-        return _swapped(clf, roles, method, settings)
+    if is_swap:
+        return _swapped(clf, roles, method, swap_settings(clf, method, **changes))
 
     from cfxlib.diffusion.model import load_diffusion
 

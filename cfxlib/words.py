@@ -1,7 +1,18 @@
-"""Counts as a reader sees them, and names as they are compared."""
+"""Text: lines as people save them, counts as they read them, and names as they are compared."""
 
 import re
 import unicodedata
+from pathlib import Path
+
+from cfxlib.errors import CfxError
+
+
+def read_lines(path: Path) -> list[str]:
+    """A text file's lines, stripped. Blank ones stay, so that they can be numbered."""
+    try:
+        return [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
+    except (OSError, UnicodeError) as error:
+        raise CfxError(f"Cannot read {path} as UTF-8 text: {error}") from error
 
 
 def counted(number: int, thing: str) -> str:

@@ -151,3 +151,12 @@ def test_no_network_gets_one_line(tmp_path, monkeypatch):
 def test_help_imports_no_torch():
     code = "import sys, cfxlib.cli; cfxlib.cli.build_parser(); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_fine_grid_gets_a_short_shortlist_unless_one_is_asked_for(colour_network, swatch):
+    photos = swatch("a.png", "red"), swatch("b.png", "blue")
+    assert cfxlib.explain(colour_network, *photos, max_edits=1).settings["shortlist"] == 64
+    colour_network[0] = torch.nn.AvgPool2d(16)
+    assert cfxlib.explain(colour_network, *photos, max_edits=1).details.search.candidates <= 4
+    asked = cfxlib.explain(colour_network, *photos, max_edits=1, shortlist=64)
+    assert asked.settings["shortlist"] == 64

@@ -14,6 +14,11 @@ from cfxlib.errors import CfxError, refuse_to_overwrite
 
 COURSE = ("book", "chapters", "data_scripts", "_config.yml", "_toc.yml")
 MATHJAX = "sphinx-mathjax-offline/static/mathjax/tex-svg-full.js"
+FOLDED = {  # a cell's tag: the tag that folds it in the book, and what its button calls it
+    "solution": ("hide-cell", "solution"),
+    "imports": ("hide-cell", "imports"),
+    "hide-input": ("hide-input", "code"),
+}
 
 
 def build_book(profile: str = "demo", data: str = "", html: Path | None = None) -> Path:
@@ -85,10 +90,10 @@ def _stage(root: Path, source: Path, notebooks: dict[str, Any]) -> Path:
     )
     for name, notebook in notebooks.items():
         for cell in notebook.cells:
-            if "solution" in cell.metadata.get("tags", []):
-                cell.metadata["tags"] = ["solution", "hide-cell"]
+            for tag in FOLDED.keys() & cell.metadata.get("tags", []):
+                cell.metadata["tags"], what = [FOLDED[tag][0]], FOLDED[tag][1]
                 cell.metadata["mystnb"] = {
-                    f"code_prompt_{v}": f"{v.title()} the solution" for v in ("show", "hide")
+                    f"code_prompt_{verb}": f"{verb.title()} the {what}" for verb in ("show", "hide")
                 }
             for output in cell.get("outputs", []):
                 if alt := output.get("metadata", {}).get("image/png", {}).get("alt"):

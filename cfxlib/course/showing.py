@@ -62,14 +62,17 @@ def value(lines: pd.DataFrame, row: str, metric: str) -> float:
 def compare(lines: pd.DataFrame, metric: str, first: str, second: str) -> str:
     """A sentence on how a metric moves between two rows, and whether chance could do that."""
     heading, spec = COLUMNS[metric]
+    subject = SUBJECTS.get(metric, heading)
     rows = lines[lines["metric"] == metric].drop_duplicates("row").set_index("row")
     if not {first, second} <= set(rows.index):
-        return f"{SUBJECTS.get(metric, heading)} cannot be compared, since a row has no value."
+        return f"{subject} cannot be compared, since a row has no value."
     a, b = rows.loc[first], rows.loc[second]
+    if f"{a['value']:{spec}}" == f"{b['value']:{spec}}":
+        return f"{subject} is {a['value']:{spec}} for both “{first}” and “{second}”."
     overlap = a["low"] <= b["high"] and b["low"] <= a["high"]
     doubt = " (the intervals overlap)" if overlap else ""
     values = f"{a['value']:{spec}} for “{first}” and {b['value']:{spec}} for “{second}”"
-    return f"{SUBJECTS.get(metric, heading)} is {values}{doubt}."
+    return f"{subject} is {values}{doubt}."
 
 
 def _caption(text: str) -> None:

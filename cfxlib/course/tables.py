@@ -1,6 +1,7 @@
 """Runs as tables with intervals, beside the stored results and the published ones."""
 
 import html
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -69,7 +70,7 @@ def wide(
             heading, spec = COLUMNS[metric]
             cells[heading] = "–"
             for line in group[group["metric"] == metric].itertuples():
-                bounds = "" if pd.isna(line.low) else f" ({line.low:{spec}}–{line.high:{spec}})"
+                bounds = "" if pd.isna(line.low) else f"\n({line.low:{spec}}–{line.high:{spec}})"
                 cells[heading] = f"{line.value:{spec}}{bounds}"
             if published is not None:
                 theirs = published[
@@ -97,7 +98,8 @@ def write_csv(lines: pd.DataFrame, path: Path) -> None:
 
 
 def as_html(table: pd.DataFrame) -> str:
-    cells = table.to_html(index=False, border=0, justify="left", na_rep="–").replace(r"\n", "<br>")
+    cells = table.to_html(index=False, border=0, justify="left", na_rep="–")
+    cells = re.sub(r"\\n([^<\\]*)", r"<small>\1</small>", cells)  # intervals and published values
     return f'<div class="cfx-table">{cells}</div>'
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from cfxlib.data.dataset import Dataset, FileSample
 from cfxlib.errors import CfxError
+from cfxlib.words import read_lines
 
 
 def load_cub(root: Path) -> Dataset:
@@ -77,12 +78,8 @@ def _first(*paths: Path) -> Path | None:
 
 def _rows(path: Path, *types: Callable[[str], Any]) -> Iterator[tuple[Any, ...]]:
     """Each line's fields. The last field takes the rest of the line, spaces and all."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise CfxError(f"Cannot read {path} as UTF-8 text: {error}") from error
-    for number, line in enumerate(lines, 1):
-        if fields := line.strip().split(maxsplit=len(types) - 1):
+    for number, line in enumerate(read_lines(path), 1):
+        if fields := line.split(maxsplit=len(types) - 1):
             try:
                 yield tuple(kind(text) for kind, text in zip(types, fields, strict=True))
             except ValueError:

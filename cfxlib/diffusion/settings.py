@@ -14,9 +14,9 @@ class DiffusionSettings(Settings):
     steps: int = 191
     signal: float = 0.26  # the cumulative alpha to start from: lower forgets more of the photo
     start: Literal["noise", "inversion"] = "noise"
-    scale: float = 3.0
-    class_weight: float = 2.3
-    distance_weight: float = 0.3
+    scale: float = 3.0  # the strength of all guidance
+    class_weight: float = 2.3  # of the push towards the target
+    distance_weight: float = 0.3  # of the pull back to the photo
     angle: float = 45.0  # of the consensus filter, in degrees
     focus: float = 0.0  # weights each position by this power of the denoiser's own class signal
     lean: float = 0.0  # the share of the gradient's part across that signal that is dropped
@@ -32,10 +32,10 @@ class DiffusionSettings(Settings):
     confine: float = 0.0  # changes under this share of the strongest are undone
     lift_below: int = 0  # the timestep under which every concept is free again
     targets: Literal["given", "wordnet", "activation", "attribution"] = "given"
-    small_decoder: bool = False
+    small_decoder: bool = False  # the distilled one, if the model has one
     keep_detail: bool = False  # add the change to the photo, so the autoencoder blurs nothing
     repaint: float = 0.0  # that detail is dropped where the local change reaches this; 0 is never
-    keep_background: bool = False
+    keep_background: bool = False  # change only what DINOv2 takes for the object
 
     SHARES = ("signal", "lean", "fade", "jitter", "confine", "spatial")
     POSITIVE = ("steps", "angle", "fade")

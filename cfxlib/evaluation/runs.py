@@ -30,6 +30,7 @@ from cfxlib.evaluation.store import Run
 from cfxlib.methods import default_model, method_settings
 from cfxlib.models.classifier import Classifier
 from cfxlib.models.fitting import classifier_for
+from cfxlib.swap.methods import swap_settings
 
 LIBRARIES = ("torch", "torchvision", "timm", "transformers", "diffusers", "zennit", "pillow")
 PAINT_BATCH = 4
@@ -79,6 +80,8 @@ def evaluate(
         models |= {"diffusion": painter.key, "judge": f"{second.name} {second.key(whole=True)}"}
         references = References(clf, data.train, settings.layer)
         work = partial(diffusion_records, painter, references, second, data)
+    else:
+        settings = swap_settings(clf, method, **changes)
 
     asked = [(q.sample.name, q.target, digest(q.sample.content())) for q in queries]
     identity = {"method": method, "data": data.name, **models, "seed": seed}

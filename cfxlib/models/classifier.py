@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
+from functools import cached_property
 from numbers import Integral
 from pathlib import Path
 
@@ -57,6 +58,12 @@ class Classifier:
 
     def __repr__(self) -> str:
         return f"Classifier({self.name}, {len(self.classes)} classes, split at {self.split})"
+
+    @cached_property
+    def cells(self) -> int:
+        """How many cells its grid has."""
+        side = self.geometry.crop
+        return self.features(torch.zeros(1, 3, side, side))[0, 0].numel()
 
     def normalise(self, images: Tensor) -> Tensor:
         mean, std = torch.tensor([self.mean, self.std], device=self.device)[..., None, None]

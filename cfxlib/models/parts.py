@@ -1,7 +1,7 @@
 """Self-supervised patch features: which patches show the same part, and which show the object."""
 
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 
 from cfxlib.cache import cached_images
 from cfxlib.data.photos import resized
+from cfxlib.device import linear
 from cfxlib.models.classifier import IMAGENET_MEAN, IMAGENET_STD
 from cfxlib.models.hub import from_transformers
 
@@ -31,13 +32,19 @@ def patch_features(
         patches = torch.cat([output.last_hidden_state[:, 1:], attention[..., None]], 2)
         return patches.mT.unflatten(2, (side, side))
 
-    rows = cached_images("patches", f"{DINO} {side}", images, compute)
+    # One image's attention maps fit in a CPU's cache, and a batch's do not.
+    batch_size = 1 if device.type == "cpu" else 8
+    rows = cached_images("patches", f"{DINO} {side}", images, compute, batch_size)
     return rows[:, :-1].to(device), rows[:, -1].to(device)
 
 
 @cache
 def _dino(device: torch.device) -> Any:
-    return from_transformers("Dinov2Model", DINO, attn_implementation="eager").to(device).eval()
+    model = from_transformers("Dinov2Model", DINO, attn_implementation="eager").to(device).eval()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.forward = partial(linear, weight=layer.weight, bias=layer.bias)  # type: ignore[method-assign]
+    return model
 
 
 def objectness(patches: Tensor, attention: Tensor) -> Tensor:

@@ -96,8 +96,10 @@ def _working_splits(
         network(torch.zeros_like(probe[:1]))
     expected = network(probe)
     names = [name for name, _ in finished]
+    # Depth counts from the outermost grid, since a network may lie inside any number of wrappers.
+    top = min((name.count(".") for name, output in finished if _is_grid(output)), default=0)
     for index, (name, output) in reversed(list(enumerate(finished))):
-        wanted = name == only if only else name.count(".") <= 3
+        wanted = name == only if only else name.count(".") <= max(3, top + 2)
         if not wanted or names.count(name) > 1 or not _is_grid(output):
             continue
         earlier = {n: out for n, out in finished[:index] if n not in names[index:]}

@@ -64,7 +64,8 @@ def overlay(image: Tensor, heat: Tensor, top: float | None = None) -> Tensor:
     level = heat.clamp(min=0) / (top or float(heat.max().clamp(min=1e-12)))
     level = torch.nn.functional.interpolate(level[None, None], image.shape[1:])[0, 0]
     colours = torch.from_numpy(matplotlib.colormaps["inferno"](level.numpy())[..., :3])
-    return 0.65 * colours.permute(2, 0, 1).float() + 0.35 * image.mean(0)
+    opacity = 0.4 + 0.35 * level.clamp(max=1)
+    return (0.8 * image.mean(0)).lerp(colours.permute(2, 0, 1).float(), opacity)
 
 
 def spotlight(image: Tensor, where: Tensor, smooth: bool = False) -> Tensor:

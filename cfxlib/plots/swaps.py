@@ -27,14 +27,17 @@ from cfxlib.swap.methods import Swap
 from cfxlib.words import counted
 
 DONORS_PER_ROW = 3
+MOST_NUMBERED = 15  # more edits than that would hide the photo under their numbers
 
 
 def mark(ax: Axes, made: Swap, cell: int, number: int) -> None:
     """Frame a cell, with its edit's number and colour."""
     left, top, width, height = cell_box(cell, made.query.image.shape[-1], made.grid)
+    frame = ax.add_patch(Rectangle((left - 0.5, top - 0.5), width, height, fill=False, ec=TARGET))
+    if len(made.search.edits) > MOST_NUMBERED:
+        return
     colour = PALETTE[(number - 1) % 5]
-    frame = Rectangle((left - 0.5, top - 0.5), width, height, fill=False, ec=colour, lw=2)
-    ax.add_patch(frame).set_path_effects([withStroke(linewidth=3.8, foreground="white")])
+    frame.set(ec=colour, lw=2, path_effects=[withStroke(linewidth=3.8, foreground="white")])
     badge = {"boxstyle": "circle,pad=0.18", "fc": colour, "ec": "white", "lw": 0.8}
     label = ax.text(left + 1, top + 1, str(number), ha="center", va="center", bbox=badge)
     label.set(color="white", size=8, weight="bold", in_layout=False)

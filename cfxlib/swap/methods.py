@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,9 @@ from cfxlib.models.parts import FINE_SIDE, SIDE, objectness, patch_features
 from cfxlib.models.segmenter import Segmenter
 from cfxlib.swap import maps
 from cfxlib.swap.search import Search, search_edits
-from cfxlib.swap.settings import SwapSettings
+from cfxlib.swap.settings import SWAP_METHODS, SwapSettings
+
+FINE_GRID = 14 * 14  # a vision transformer's
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +44,15 @@ class Swap:
     def pixels(self, cell: int) -> tuple[slice, slice]:
         left, top, width, height = cell_box(cell, self.query.image.shape[-1], self.grid)
         return slice(top, top + height), slice(left, left + width)
+
+
+def swap_settings(clf: Classifier, method: str, **changes: Any) -> SwapSettings:
+    """The method's defaults for this classifier, with `changes`."""
+    settings = SWAP_METHODS[method]
+    if settings.shortlist and clf.cells >= FINE_GRID:
+        # There an edit is a small step, which the gradient foresees well, and many are needed.
+        settings = settings.changed(shortlist=4)
+    return settings.changed(**changes)
 
 
 def swap(

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from cfxlib.device import linear
 from cfxlib.models.split import DenseHead, ResidualHead, weights_stamp
 
 Head = Callable[[Tensor], Tensor]
@@ -123,7 +124,7 @@ def scorer_for(head: Head, cells: Tensor) -> Scorer:
 def project(inputs: Tensor, weights: Tensor) -> Tensor:
     """`inputs @ weights`, leaving out the channels that are zero throughout, as ReLU makes many."""
     rows = inputs.flatten(0, -2)
-    if not (rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available()):
+    if not rows.is_cpu:
         return inputs @ weights
     is_zero = (rows.amax(0) == 0) & (rows.amin(0) == 0)
     # oneDNN compiles and keeps a kernel for every shape, so widths go up in a few coarse steps.
@@ -132,9 +133,7 @@ def project(inputs: Tensor, weights: Tensor) -> Tensor:
     if 0 < width < 0.7 * len(weights):
         live = is_zero.byte().argsort(stable=True)[:width]
         rows, weights = rows.index_select(1, live), weights.index_select(0, live)
-    # oneDNN uses the full vector width of every CPU; the default product uses half on AMD's.
-    product = torch.ops.mkldnn._linear_pointwise(rows, weights.contiguous().T, None, "none", [], "")
-    return product.unflatten(0, inputs.shape[:-1])
+    return linear(rows, weights.contiguous().T).unflatten(0, inputs.shape[:-1])
 
 
 def _within(inner: Window, outer: Window) -> Window:

@@ -14,27 +14,27 @@ from cfxlib.words import counted
 
 @dataclass(frozen=True)
 class Edit:
-    """One swap, between row-major cells, and both classes' probabilities after it."""
+    """One swap of a cell."""
 
-    query_cell: int
-    distractor: int
-    distractor_cell: int
-    source_probability: float
-    target_probability: float
+    query_cell: int  #: The cell that was replaced, counted row by row from 0.
+    distractor: int  #: Which distractor gave the new one.
+    distractor_cell: int  #: Its place there.
+    source_probability: float  #: After this edit.
+    target_probability: float  #: After this edit.
 
 
 @dataclass(frozen=True)
 class Search:
-    """The edits that were made. When they do not flip the class, `reason` says why not."""
+    """What `search_edits` found."""
 
-    flipped: bool
-    edits: list[Edit]
-    source: int
-    target: int
-    source_probability: float  # before any edit
-    target_probability: float
-    candidates: int  # swaps that went through the head
-    reason: str | None = None
+    flipped: bool  #: Whether the head says the target after the last edit.
+    edits: list[Edit]  #: In the order that they were made.
+    source: int  #: The class that the head gave the query.
+    target: int  #: The class that was asked for.
+    source_probability: float  #: Before any edit.
+    target_probability: float  #: Before any edit.
+    candidates: int  #: How many swaps went through the head.
+    reason: str | None = None  #: Why it did not flip.
 
 
 @torch.inference_mode(False)

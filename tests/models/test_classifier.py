@@ -152,3 +152,11 @@ def test_fine_tuning_trains_the_trunk_of_a_copy():
     assert torch.equal(clf.network[0].weight, network[0].weight)
     assert not torch.equal(tuned.network[0].weight, network[0].weight)
     assert (predict(tuned, data.train).argmax(1) == labels).float().mean() > 0.25
+
+
+def test_a_network_inside_wrappers_is_split_at_its_last_grid():
+    layers = [nn.Conv2d(3, 4, 8, 8), nn.Sequential(nn.Conv2d(4, 4, 4, 4), nn.ReLU())]
+    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3))
+    for _ in range(5):
+        network = nn.Sequential(network)
+    assert load_classifier(network).split == "0.0.0.0.0.1"

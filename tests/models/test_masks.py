@@ -1,10 +1,13 @@
 import pytest
 import torch
+import transformers
+from torchvision.transforms.functional import normalize
 
 from cfxlib import CfxError, load_dataset
 from cfxlib.data.photos import resized
+from cfxlib.models.classifier import IMAGENET_MEAN, IMAGENET_STD
 from cfxlib.models.hub import hub_weights
-from cfxlib.models.parts import objectness, patch_features
+from cfxlib.models.parts import DINO, objectness, patch_features
 from cfxlib.models.segmenter import Segmenter, _official
 
 CPU = torch.device("cpu")
@@ -37,3 +40,10 @@ def test_an_official_checkpoint_gives_the_hubs_masks(birds, tmp_path):
     (tmp_path / "sam_vit_b.pth").unlink()
     with pytest.raises(CfxError, match="multiple of 16"):
         Segmenter(size=200)
+
+
+def test_patches_are_those_of_the_untouched_dinov2(images, empty_cache):
+    model = transformers.Dinov2Model.from_pretrained(DINO).eval()
+    inputs = normalize(resized(images[:2], 196), IMAGENET_MEAN, IMAGENET_STD)
+    patches, _ = patch_features(images[:2], torch.device("cpu"))
+    assert torch.allclose(patches.flatten(2).mT, model(inputs).last_hidden_state[:, 1:], atol=2e-3)
