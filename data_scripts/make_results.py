@@ -10,13 +10,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from cfxlib import evaluate, load_dataset
+from cfxlib import evaluate, load_dataset, load_diffusion
 from cfxlib.cache import digest
 from cfxlib.cli import guarded
 from cfxlib.course.chapters import course_root
 from cfxlib.course.experiments import TABLES, allowed_rows
 from cfxlib.course.tables import measure, write_csv
 from cfxlib.device import describe_hardware
+from cfxlib.diffusion.settings import DIFFUSION_METHODS
 from cfxlib.methods import method_settings
 from cfxlib.models.fitting import classifier_for
 
@@ -44,16 +45,17 @@ def command() -> str:
 
 def main() -> None:
     data, runs = load_dataset(args.data), {}
-    clf = classifier_for(args.model, data)
+    clf, painter = classifier_for(args.model, data), load_diffusion(args.diffusion)
     for row in args.rows or allowed_rows(args.table, data):
         method, changes = TABLES[args.table][row]
         if args.shortlist is not None:
             changes = {"shortlist": args.shortlist} | changes
         # Tables that share a row share its run.
-        setup = (method_settings(method, **changes), data.name, clf.key(whole=True), args.limit)
+        resolve = painter.settings if method in DIFFUSION_METHODS else method_settings
+        setup = (resolve(method, **changes), data.name, clf.key(whole=True), args.limit)
         out = args.runs / f"{method}-{digest(*setup)[:12]}"
         runs[row] = evaluate(
-            data, method, clf, limit=args.limit, out=out, diffusion=args.diffusion, **changes
+            data, method, clf, limit=args.limit, out=out, diffusion=painter, **changes
         )
         print(
             row,

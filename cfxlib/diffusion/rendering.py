@@ -29,15 +29,12 @@ def renderer(
     def render(latents: Tensor) -> Tensor:
         change = (decode(latents) - unchanged) * region
         if settings.confine:
-            level = _local_level(change)
+            level = resized(change.detach().abs().mean(1, keepdim=True), 28)
+            level = resized(level, change.shape[-1])  # how much changed around each pixel
             level /= level.amax((2, 3), keepdim=True).clamp(min=1e-30)
             kept = (2 * level / settings.confine - 1).clamp(0, 1)
             # The gradient ignores the cut, so that the push can still reach new places.
             change = change - (change * (1 - kept)).detach()
-        if settings.repaint:
-            # The old part's fine detail would stay behind as a ghost of it.
-            gone = (_local_level(change) / settings.repaint).clamp(max=1)
-            change = change - gone * (images - unchanged)
         return (images + change).clamp(0, 1)
 
     return render
@@ -51,11 +48,6 @@ def jittered(images: Tensor, moves: Tensor) -> Tensor:
     grid = affine_grid(matrices, list(images.shape), align_corners=False)
     # On the CPU, where this gradient exists and is the same every time.
     return grid_sample(images.cpu(), grid, "bilinear", "reflection", False).to(images.device)
-
-
-def _local_level(change: Tensor) -> Tensor:
-    """(N, 1, S, S): how much the pixels around each one changed."""
-    return resized(resized(change.detach().abs().mean(1, keepdim=True), 28), change.shape[-1])
 
 
 def object_region(images: Tensor) -> Tensor:

@@ -34,7 +34,6 @@ class DiffusionSettings(Settings):
     targets: Literal["given", "wordnet", "activation", "attribution"] = "given"
     small_decoder: bool = False  # the distilled one, if the model has one
     keep_detail: bool = False  # add the change to the photo, so the autoencoder blurs nothing
-    repaint: float = 0.0  # that detail is dropped where the local change reaches this; 0 is never
     keep_background: bool = False  # change only what DINOv2 takes for the object
 
     SHARES = ("signal", "lean", "fade", "jitter", "confine", "spatial")
@@ -70,8 +69,7 @@ FAST = replace(
     keep_background=True,
 )
 # A model that `train_diffusion` made of photos: its steps are cheap and its denoiser is unsure.
-PHOTOS = {"steps": 64, "class_weight": 11.0, "lean": 0.3, "fade": 1.0, "jitter": 0.15}
-PHOTOS |= {"signal": 0.5, "repaint": 0.2}
+PHOTOS = {"steps": 64, "signal": 0.5, "class_weight": 11, "lean": 0.3, "fade": 1, "jitter": 0.15}
 FOR_MODEL = {("paper", "text"): TEXT, ("fast", "photos"): PHOTOS}
 COLA_DCE = {  # what CoLa-DCE adds to LDCE under each sampler
     "paper": {"k": 20, "spatial": 0.4, "lift_below": 50, "distance_weight": 0.01},

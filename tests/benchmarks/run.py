@@ -1,10 +1,10 @@
 """Time the searches against brute force, and every method through Python and `cfx`.
 
-Writes book/results/speed.csv. Run it on an otherwise idle machine, with the models downloaded.
+Writes speed.csv and interfaces.csv in book/results. Run it on an otherwise idle Linux machine,
+with the models downloaded.
 """
 
 import argparse
-import csv
 import json
 import os
 import statistics
@@ -15,34 +15,30 @@ import time
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
 import torch
 
 import cfxlib
 from cfxlib.cli import quiet_libraries
+from cfxlib.course.tables import write_csv
 from cfxlib.data.toybirds import load_toybirds
 from cfxlib.device import describe_hardware
 from cfxlib.diffusion.settings import DIFFUSION_METHODS
 from cfxlib.evaluation.pairs import make_queries
-from cfxlib.methods import METHODS
+from cfxlib.methods import default_model
 from cfxlib.models.fitting import classifier_for
+from cfxlib.words import counted
 
-OUT = Path(__file__).parents[2] / "book/results/speed.csv"
-CFX = [sys.executable, "-m", "cfxlib.cli"]
+RESULTS = Path(__file__).parents[2] / "book/results"
 # The child reports its own high-water mark: the kernel's count for it starts at the parent's.
 MEASURED = """
-import runpy, sys
-sys.argv = sys.argv[1:]
+import sys
+from cfxlib.cli import main
 try:
-    runpy.run_module("cfxlib.cli", run_name="__main__")
+    sys.exit(main())
 finally:
     print([line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line][0])
 """
-lines = []
-
-
-def report(part, case, result):
-    lines.append({"part": part, "case": case, "result": result})
-    print(part, "|", case, "|", result, flush=True)
 
 
 def seconds(work, repeats=1):
@@ -65,76 +61,63 @@ def brute_force(head, query, distractors, target):
     return int(torch.cat(scores).argmax())
 
 
-def time_search(data, name):
-    clf = classifier_for(name, data)
-    query = next(q for q in make_queries(clf, data, seed=1) if len(q.pool) >= 20)
-    cells = clf.features(
-        torch.stack([s.view().image for s in [query.sample, *query.distractors(20)]])
-    )
-
-    def edit(count, **options):
-        problem = (clf.head, cells[0], cells[1 : 1 + count], query.target)
-        return lambda: cfxlib.search_edits(*problem, max_edits=1, **options)
-
-    plain = seconds(lambda: brute_force(clf.head, cells[0], cells[1:2], query.target))
-    exact = seconds(edit(1), 3)
-    report(
-        "one edit",
-        f"{name}, exact, 1 distractor",
-        f"{exact:.2f} s, {plain / exact:.1f}x brute force",
-    )
-    if name == "resnet50":
-        plain = seconds(lambda: brute_force(clf.head, cells[0], cells[1:], query.target))
-        for kind, work, repeats in (
-            ("exact", edit(20), 1),
-            ("shortlist", edit(20, shortlist=64), 5),
-        ):
-            ours = seconds(work, repeats)
-            report(
-                "one edit",
-                f"{name}, {kind}, 20 distractors",
-                f"{ours:.2f} s, {plain / ours:,.1f}x brute force",
-            )
+def time_searches(data):
+    for name, count, shortlists in (
+        ("vgg16", 1, [None]),
+        ("resnet50", 1, [None]),
+        ("resnet50", 20, [None, 256, 64]),
+    ):
+        clf = classifier_for(name, data)
+        query = next(q for q in make_queries(clf, data, seed=1) if len(q.pool) >= 20)
+        samples = [query.sample, *query.distractors(count)]
+        cells = clf.features(torch.stack([sample.view().image for sample in samples]))
+        problem = (clf.head, cells[0], cells[1:], query.target)
+        plain = seconds(partial(brute_force, *problem))
+        for size in shortlists:
+            edit = partial(cfxlib.search_edits, *problem, max_edits=1, shortlist=size)
+            ours = seconds(edit, 1 if count > 1 and not size else 5)
+            yield {
+                "one edit": f"shortlist of {size}" if size else "exact",
+                "model": name,
+                "distractors": count,
+                "seconds": f"{ours:.2f}",
+                "brute force": f"{plain:.1f}",
+                "times faster": f"{plain / ours:.1f}",
+            }
 
 
-def time_explain(case, clf, model, photo, others, method, scratch, **changes):
-    """`cfx` with an empty cache and with a full one, then Python with the model loaded."""
-    os.environ["CFX_CACHE"] = tempfile.mkdtemp(dir=scratch)
-    command = [
-        "cfx",
-        "explain",
-        photo,
-        "--distractors",
-        *others,
-        "--model",
-        model,
-        "--method",
-        method,
-    ]
-    command += ["--out", scratch / "out", "--overwrite"]
+def time_explain(scratch, model, method, photos, **changes):
+    """Each interface with an empty cache, then with a full one. Python has its models loaded."""
+    photo, *others = photos or [None]
+    command = ["explain", "--model", model, "--method", method, "--out", scratch / "out"]
+    command += ["--overwrite", *([photo, "--distractors", *others] if photos else [])]
     command += [word for name, value in changes.items() for word in ("-s", name, str(value))]
     peaks = []
 
-    def run():
-        done = subprocess.run(
-            [sys.executable, "-c", MEASURED, *command], check=True, capture_output=True
-        )
-        peaks.append(int(done.stdout.split()[-1]) / 1e6)
+    def cfx():
+        peaks.append(int(run_cfx(*command).stdout.split()[-1]) / 1e6)
 
-    cold, warm = seconds(run), seconds(run)
+    if method in DIFFUSION_METHODS:
+        changes["diffusion"] = cfxlib.load_diffusion()
+    clf = cfxlib.load_classifier(model)
+    python = partial(cfxlib.explain, clf, photo, others or None, method=method, **changes)
+    times = {}
+    for name, work in {"cfx": cfx, "Python": python}.items():
+        os.environ["CFX_CACHE"] = tempfile.mkdtemp(dir=scratch)
+        cold = seconds(work)
+        warm = seconds(work, 3 if work is python and cold < 6 else 1)
+        times |= {f"{name}, cold": f"{cold:.1f}", f"{name}, warm": f"{warm:.1f}"}
     edits = len(json.loads((scratch / "out/result.json").read_text())["edits"])
-    options = {"diffusion": cfxlib.load_diffusion()} if method in DIFFUSION_METHODS else changes
-    python = seconds(
-        lambda: cfxlib.explain(clf, photo, others, method=method, **options), 1 + 2 * (warm < 8)
-    )
-    result = f"cfx cold {cold:.1f} s, warm {warm:.1f} s; Python {python:.2f} s; {max(peaks):.1f} GB"
-    report("explain", case + f" ({edits} edits)" * bool(edits), result)
+    return {"edits": str(edits or "–"), **times, "peak GB": f"{max(peaks):.1f}"}
+
+
+def run_cfx(*words):
+    return subprocess.run([sys.executable, "-c", MEASURED, *words], check=True, capture_output=True)
 
 
 def time_interfaces(scratch):
     birds, fresh = load_toybirds(), load_toybirds(0, 201, seed=2)
-    classifiers = {name: classifier_for(name, birds) for name in ("resnet50", "resnet18")}
-    folders = {name: clf.save(scratch / name) for name, clf in classifiers.items()}
+    saved = {n: classifier_for(n, birds).save(scratch / n) for n in ("resnet50", "resnet18")}
     chosen = [fresh.test[3], *[bird for bird in fresh.test if bird.label == 4][:200]]
     small = [scratch / f"small{number}.jpg" for number in range(len(chosen))]
     large = [scratch / f"large{number}.jpg" for number in range(21)]
@@ -143,53 +126,47 @@ def time_interfaces(scratch):
     for bird, path in zip(chosen, large, strict=False):
         bird.draw(512).photo.resize((4900, 4900)).save(path, quality=90)
 
-    def case(label, photos, method, name="resnet50", **changes):
-        arguments = (classifiers[name], folders[name], photos[0], photos[1:], method, scratch)
-        time_explain(label, *arguments, **changes)
+    def case(method, count, photos=small, about="", **changes):
+        given = photos[: 1 + count]
+        times = time_explain(scratch, saved[default_model(method)], method, given, **changes)
+        label = counted(count, "distractor") + about if given else "the embedded example"
+        return {"method": method, "input": label, **times}
 
-    report(
-        "start-up",
-        "cfx --help",
-        f"{seconds(lambda: subprocess.run([*CFX, '--help'], capture_output=True), 5):.2f} s",
-    )
-    for method in METHODS:
-        if method in DIFFUSION_METHODS:
-            case(f"{method}, resnet18", small[:2], method, "resnet18")
-        elif method == "dervakos":  # files carry no attributes, so this one is timed from samples
-            explain = partial(
-                cfxlib.explain, classifiers["resnet50"], chosen[0], chosen[1:21], None, method
-            )
-            report("explain", "dervakos, 20 distractors", f"Python {seconds(explain, 3):.2f} s")
-        else:
-            count = 1 if method in ("goyal", "scout") else 20
-            case(f"{method}, {count} distractor{'s' * (count > 1)}", small[: 1 + count], method)
-    case("partswap, 1 distractor", small[:2], "partswap")
-    case("partswap, 200 distractors", small, "partswap", max_distractors=200)
-    case("partswap, 20 distractors of 24 megapixels", large, "partswap")
-    case(
-        "goyal, one exact edit, 20 distractors",
-        small[:21],
-        "goyal",
-        max_distractors=20,
-        max_edits=1,
-    )
+    answer = f"{seconds(partial(run_cfx, '--help'), 5):.2f}"
+    yield {"method": "–", "input": "--help", "edits": "–", "cfx, cold": "–", "cfx, warm": answer}
+    yield case("partswap", 1)
+    yield case("partswap", 20)
+    yield case("partswap", 200, max_distractors=200)
+    yield case("partswap", 20, large, " of 24 megapixels")
+    for method in ("partswap", "dervakos"):  # files carry no attributes, which dervakos needs
+        yield case(method, 0, [])
+    for method, count in {"goyal": 1, "scout": 1, "vandenhende": 20, "wsae": 20}.items():
+        yield case(method, count)
+    for method in DIFFUSION_METHODS:
+        yield case(method, 1)
+
+
+def publish(name, rows, about):
+    lines = []
+    for row in rows:
+        print(row, flush=True)
+        lines.append(row)
+    hardware = describe_hardware(cfxlib.load_classifier("resnet18").device)
+    table = pd.DataFrame(lines).assign(measured=f"{about}, on {hardware}")
+    write_csv(table, RESULTS / f"{name}.csv")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="toybirds", help="whose photos time the single edits")
-    parser.add_argument("--search-only", action="store_true", help="leave out `explain`")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--search-only", action="store_true", help="leave out `explain`")
+    only.add_argument("--explain-only", action="store_true", help="leave out the single edits")
     args = parser.parse_args()
     quiet_libraries()
-    data = cfxlib.load_dataset(args.data)
-    report("method", "hardware", describe_hardware(cfxlib.load_classifier("resnet18").device))
-    report("method", "photos for one edit", data.name)
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
-        for name in ("resnet50", "vgg16"):
-            time_search(data, name)
+        if not args.explain_only:
+            data = cfxlib.load_dataset(args.data)
+            publish("speed", time_searches(data), data.name)
         if not args.search_only:
-            time_interfaces(Path(folder))
-    with OUT.open("w", newline="") as file:
-        writer = csv.DictWriter(file, lines[0], lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(lines)
+            publish("interfaces", time_interfaces(Path(folder)), "Toybirds as JPEG files")

@@ -144,7 +144,7 @@ def test_jitter_moves_the_picture_as_asked():
     assert torch.allclose(turned, images[1].rot90(1, (1, 2)), atol=1e-5)
 
 
-def test_detail_stays_unless_it_is_repainted(painter, images):
+def test_only_the_change_is_added_to_the_photo(painter, images):
     photos, latents = images[:1], painter.encode(images[:2])
     decoded = resized(painter.decode(latents), 224)
 
@@ -152,9 +152,9 @@ def test_detail_stays_unless_it_is_repainted(painter, images):
         settings = painter.settings("ldce", **changes)
         return renderer(painter, photos, latents[:1], 1, settings)(latents[which, None])
 
-    assert torch.allclose(render(0, repaint=0.2), photos, atol=1e-4)
+    assert torch.allclose(render(0), photos, atol=1e-4)
     assert torch.allclose(render(1), (photos + decoded[1] - decoded[0]).clamp(0, 1), atol=1e-4)
-    assert torch.allclose(render(1, repaint=1e-6), decoded[1].clamp(0, 1), atol=1e-4)
+    assert torch.allclose(render(1, keep_detail=False), decoded[1].clamp(0, 1), atol=1e-4)
 
 
 def test_the_fast_samplers_jitter_follows_the_seed_and_not_the_batch(painter, bird_clf, images):
