@@ -31,6 +31,7 @@ sphinx:
     mathjax_path: tex-svg-full.js # a local copy, so that the maths needs no network
     bibtex_reference_style: author_year
     myst_heading_anchors: 3
+    nb_merge_streams: true
     nb_output_stderr: remove
     autodoc_typehints: none
     autodoc_member_order: bysource

@@ -20,6 +20,7 @@ parts:
       - file: book/reference/claims
       - file: book/reference/limits
       - file: book/reference/architecture
+      - file: book/reference/changelog
       - file: book/reference/licences
       - file: book/glossary
       - file: book/bibliography

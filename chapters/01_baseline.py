@@ -31,8 +31,9 @@ seed = 0  # which photos are explained, and with which distractors [0..1000000]
 queries = 0  # photos behind a row of a table; 0 is the profile's number [0..100000]
 example = 0  # which of the surest queries the pictures follow [0..100]
 
-# %%
+# %% tags=["imports"]
 import torch
+from IPython.display import HTML
 
 import cfxlib
 from cfxlib.course.lab import Lab
@@ -40,6 +41,11 @@ from cfxlib.course.showing import counted, say, show, show_results, value
 from cfxlib.plots.style import overlay, sheet
 from cfxlib.plots.swaps import swap_figure, swap_player, swap_rows
 
+# %% [markdown]
+# Every chapter starts from a `Lab`, which holds the data and the classifier of a *profile*. The
+# helpers `show` and `say` put a figure or a computed sentence on the page.
+
+# %%
 lab = Lab(profile, data, seed, queries)
 clf, query = lab.clf, lab.examples[example]
 made = lab.swap(query, "goyal")
@@ -48,12 +54,14 @@ made = lab.swap(query, "goyal")
 show(swap_figure(made, clf.classes), f"Goyal's method on one photo ({lab.about}).")
 
 # %% [markdown]
-# The pictures in this book follow photos that the model is sure of, and the tables take photos at
-# random. Read this one from the left.
-# The photo being explained is the **query**. Beside it is a
+# Read the figure from the left. The photo being explained is the **query**. Beside it is a
 # **distractor**: a photo that the model takes for the **target** class. Frames with the same
 # number are one **edit**: the query's region is replaced with the distractor's. The chart shows
-# the model's belief moving from the **source** class to the target, edit by edit.
+# the model's belief moving from the **source** class to the target, edit by edit. When the target
+# comes out on top, the class has **flipped**.
+#
+# The pictures in this book follow photos that the model is sure of. The tables take photos at
+# random, and their column n says how many.
 #
 # ## The data and the model
 #
@@ -165,8 +173,6 @@ say(
 # given swapped *cells*, and each cell has seen more of its photo than its own square.
 
 # %%
-from IPython.display import HTML
-
 HTML(swap_player(made, clf.classes))
 
 # %% [markdown]

@@ -29,17 +29,19 @@ queries = 0  # photos behind a row of a table; 0 is the profile's number [0..100
 example = 1  # which of the surest queries the pictures follow [0..100]
 cover = 0.0  # the share of a query cell that the mask must cover [0..1]
 
-# %%
+# %% tags=["imports"]
 import torch
+from IPython.display import HTML
 
 from cfxlib.course.lab import Lab
 from cfxlib.course.showing import compare, say, show, show_results
 from cfxlib.course.tables import stored
 from cfxlib.models.segmenter import Segmenter
 from cfxlib.plots.style import overlay, sheet, spotlight
-from cfxlib.plots.swaps import swap_rows
+from cfxlib.plots.swaps import swap_player, swap_rows
 from cfxlib.swap import maps
 
+# %%
 lab = Lab(profile, data, seed, queries)
 clf, query = lab.clf, lab.examples[example]
 mapped = {"mask": "sam", "weighted_map": True, "cover": cover}
@@ -52,6 +54,9 @@ show(
 )
 
 # %% [markdown]
+# On the left is chapter 1's search, which may take any cell from anywhere. On the right, every
+# frame touches the bird in both photos. With less to choose from, that can take more edits.
+#
 # ## Where the classifier looked
 #
 # An *attribution map* gives each cell a number for how much it supports a class. LayerCAM
@@ -117,6 +122,12 @@ say(
     f"is gone. The distractor is masked too (the paper's Eq. 5), so {int(pair[1].allowed.sum())} "
     "pairs are left of 2,401."
 )
+
+# %% [markdown]
+# Step through the search that is restricted to those pairs.
+
+# %%
+HTML(swap_player(pair[1], clf.classes))
 
 # %% [markdown]
 # ## Does it help?

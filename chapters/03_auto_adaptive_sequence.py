@@ -29,9 +29,10 @@ queries = 0  # photos behind a row of a table; 0 is the profile's number [0..100
 example = 1  # which of the surest queries the pictures follow [0..100]
 t = 0.5  # the share of the weight that the chosen cells must hold [0.01..1]
 
-# %%
+# %% tags=["imports"]
 import seaborn as sns
 import torch
+from IPython.display import HTML
 
 from cfxlib.course.lab import Lab
 from cfxlib.course.showing import (
@@ -46,9 +47,11 @@ from cfxlib.course.showing import (
 )
 from cfxlib.course.tables import stored
 from cfxlib.plots.style import sheet, spotlight, styled_figure
+from cfxlib.plots.swaps import swap_player
 from cfxlib.swap import maps
 from cfxlib.swap.methods import object_cells
 
+# %%
 lab = Lab(profile, data, seed, queries)
 clf, query = lab.clf, lab.examples[example]
 view = query.sample.view()
@@ -69,6 +72,9 @@ show(
 )
 
 # %% [markdown]
+# At $t = 1$ every cell of the map stays lit. As $t$ falls, the weakest go dark first, and what is
+# left is the part of the bird that the classifier relied on most.
+#
 # ## The idea
 #
 # A softmax over the map's non-zero cells $w_i$ gives weights that sum to 1 (the paper's Eq. 6):
@@ -97,12 +103,13 @@ for weight, cell in zip(weights, candidates[order], strict=True):
     total += weight
 
 assert sequence == maps.editing_sequence(maps.cell_weights(semantic), t).tolist()
-print(
-    "the sequence starts with cell",
-    sequence[0],
-    "and keeps under half:",
-    2 * len(sequence) < len(order),
-)
+print("first cell:", sequence[0], "- keeps under half:", 2 * len(sequence) < len(order))
+
+# %% [markdown]
+# Step through a search that may edit only those cells.
+
+# %%
+HTML(swap_player(lab.swap(query, "wsae", t=t), clf.classes))
 
 # %% [markdown]
 # ```{admonition} Two readings that we had to choose
@@ -129,11 +136,12 @@ print(
 # %% tags=["hide-input"]
 runs = {"goyal": lab.run("goyal"), "wsae": lab.run("wsae", t=t)}
 flipped = per_query(runs).query("flipped")
-figure = styled_figure(6, 3.2)
+figure = styled_figure(8, 3.2)
 ax = sns.scatterplot(
     flipped, x="apd", y="seconds", hue="method", style="method", ax=figure.subplots()
 )
 ax.set(xlabel="APD: the target's gain for each edit", yscale="log")
+sns.move_legend(ax, "upper left", bbox_to_anchor=(1, 1))
 show(figure, f"Each dot is one exact search that flipped ({lab.about}, n = {lab.n} a method).")
 
 # %% tags=["remove-input"]
@@ -162,6 +170,7 @@ show(
 )
 
 # %% [markdown]
+# The pairs grow steadily with $t$, while the flips soon level off. So few queries give wide bands.
 # The stored sweep on real birds has all ten values, with the published ones under ours.
 
 # %% tags=["remove-input"]

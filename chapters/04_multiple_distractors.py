@@ -31,7 +31,7 @@ example = 1  # which of the surest queries the pictures follow [0..100]
 u = 0.2  # the share of the pairs that the similarity filter keeps [0.01..1]
 weight = 0.1  # lambda: how much similarity counts beside the target's probability [0..10]
 
-# %%
+# %% tags=["imports"]
 import torch
 from IPython.display import HTML
 from torch.nn.functional import avg_pool2d, normalize
@@ -44,6 +44,7 @@ from cfxlib.models.parts import patch_features
 from cfxlib.plots.style import overlay, sheet
 from cfxlib.plots.swaps import swap_figure, swap_player
 
+# %%
 lab = Lab(profile, data, seed, queries)
 clf, query = lab.clf, lab.examples[example]
 made = lab.swap(query, "wsae", u=u, weight=weight)
@@ -55,6 +56,9 @@ show(
 )
 
 # %% [markdown]
+# Each edit may now come from another photo, whichever holds the best counterpart. The figure shows
+# only the distractors that gave a cell.
+#
 # ## Which cells show the same part?
 #
 # The classifier's own cells are poor judges of that: it was trained to tell a red crown from a blue
@@ -106,7 +110,8 @@ panels = [overlay(images[0], torch.arange(49) == cell)]
 panels += [overlay(images[1 + n], row) for n, row in enumerate(chance)]
 show(
     sheet([panels], ["this query cell", *(f"distractor {n}" for n in range(len(chance)))]),
-    f"One query cell, and where each distractor is most like it ({lab.data.name}, DINOv2).",
+    "One query cell, and where each distractor is most like it. Brighter is more alike "
+    f"({lab.data.name}, DINOv2).",
 )
 
 # %% tags=["remove-input"]
@@ -129,7 +134,7 @@ show(
     curves(counts, ["flip_rate", "same_kp", "edits"], "distractors"),
     f"WSAE-Net with more distractors, with 95% bands ({lab.about_quick}, n = {counts['n'][0]}).",
 )
-say(compare(counts, "flip_rate", "1", "20"))
+say("Compare 1 distractor with 20. " + compare(counts, "flip_rate", "1", "20"))
 
 # %% [markdown]
 # ## What each ingredient does
@@ -165,6 +170,10 @@ show(
     curves(sweep, ["same_kp", "edits", "pairs"], "share u of the pairs kept"),
     f"The sweep over u, with 95% bands ({lab.about_quick}, n = {sweep['n'].iloc[0]}).",
 )
+
+# %% [markdown]
+# The pairs are proportional to $u$, so the filter's saving is certain. For its effect on quality
+# these bands are too wide, and we turn to the stored sweep on real birds.
 
 # %% tags=["remove-input"]
 real = stored("sweep_u")

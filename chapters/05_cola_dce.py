@@ -30,7 +30,7 @@ queries = 0  # photos behind a row of a table; 0 is the profile's number [0..100
 example = 0  # which of the surest queries the pictures follow [0..100]
 k = 20  # the number of concepts that may change [1..512]
 
-# %%
+# %% tags=["imports"]
 from itertools import pairwise
 
 import torch
@@ -48,6 +48,7 @@ from cfxlib.models.fitting import known_labels, predict
 from cfxlib.plots.painting import difference, painting_figure, painting_player
 from cfxlib.plots.style import sheet, short
 
+# %%
 lab = Lab(profile, data, seed, queries, family="diffusion")
 clf, model, query = lab.clf, lab.painter, lab.examples[example]
 image, target = query.sample.view(clf.geometry).image[None], query.target
@@ -159,8 +160,8 @@ for kind in ("wordnet", "activation", "attribution"):
     print(f"{kind:>12}: {short(clf.classes[query.source])} -> {short(clf.classes[chosen])}")
 
 # %% [markdown]
-# Chapter 6 measures the three. Elsewhere we keep the targets of the swap chapters, so that both
-# families answer the same questions.
+# The three need not agree, and chapter 6 measures them. Elsewhere we keep the targets of the swap
+# chapters, so that both families answer the same questions.
 #
 # ## Concepts, and their places
 #
@@ -211,10 +212,11 @@ show(
 )
 
 # %% [markdown]
-# Its Figure 3a plots $k$ against the flip ratio and against FID, a distance between the edited
-# photos and real ones that chapter 6 explains. We add a column of our own: whether a **judge**, a
-# second classifier that never guides, also sees the target. A flip that only the guiding classifier
-# believes is adversarial noise.
+# For a change as simple as one part's colour, a single concept can be enough. The paper's
+# Figure 3a plots $k$ against the *flip ratio*, the share of photos that reach the target, and
+# against FID, a distance between edited and unedited photos that chapter 6 explains. We add a
+# panel of our own: whether a **judge**, a second classifier that never guides, also sees the
+# target. A flip that only the guiding classifier believes may be adversarial noise.
 
 # %% tags=["hide-input"]
 counts = lab.table("concepts", ["2, spatial", "20, spatial", "200, spatial"])
@@ -234,7 +236,7 @@ say(compare(larger, "flip_rate", "2, spatial", "200, spatial"))
 # %% [markdown]
 # On ImageNet the paper's flip ratio climbs from 0.74 to 0.90 as $k$ goes from 10 to 200. Our stored
 # curves are much flatter. Toybirds differ in few ways, and the fast sampler lets the denoiser shape
-# the push. Also, the mask is lifted for the last few steps, which the first exercise looks into.
+# the push. Also, the mask is lifted for the last steps, which the first exercise looks into.
 
 # %% [markdown]
 # ## Where the change goes
@@ -269,8 +271,13 @@ show(
 
 # %% tags=["remove-input"]
 both = stored("painting")
-metrics = ["flip_rate", "judge_rate", "l1", "truth_share"]
-show_results(both, metrics, "Stored results with ResNet-18. Only toybirds have known true parts.")
+metrics = ["flip_rate", "judge_rate", "l1", "fid", "truth_share"]
+show_results(
+    both,
+    metrics,
+    "Stored results with ResNet-18. L1 is the mean change of a pixel. The true parts are those in "
+    "which two species of toybirds differ. Chapter 7 explains the other rows.",
+)
 say(
     "Take the toybirds. "
     + compare(both[both["data"] == "toybirds"], "truth_share", "ldce", "cola-dce")
@@ -291,15 +298,21 @@ say(
 # %%
 labels, tests = known_labels(clf, lab.data), lab.data.test
 beliefs = predict(clf, tests)
-wrong = min(zip(tests, beliefs, strict=True), key=lambda pair: pair[1][labels[pair[0].label]])[0]
+truths = torch.tensor([labels[sample.label] for sample in tests])
+worst_first = beliefs[range(len(tests)), truths].argsort()
+wrong = tests[worst_first[(beliefs.argmax(1) != truths).sum() // 2]]  # the median mistake
 truth, photo = labels[wrong.label], wrong.view(clf.geometry).image[None]
 mended = paint(model, clf, photo, [truth], lab.settings("cola-dce", k=k))
 show(
     painting_figure(mended, clf.classes, references, shown=2),
-    f"The worst mistake in {len(tests)} test photos: it is a {clf.classes[truth]} ({lab.about}).",
+    f"A typical mistake in {len(tests)} test photos: it is a {clf.classes[truth]} ({lab.about}).",
 )
 
 # %% [markdown]
+# Read the concepts with care. Each is a channel that the target's score depends on, and its strip
+# need not show the part that changed: small parts, such as beaks, seldom have a channel of their
+# own at this depth.
+#
 # ## Where it fails
 #
 # A flip is not proof of a real change, and a small diffusion model cannot paint what it has not
@@ -324,8 +337,8 @@ say(
 # ## Exercises
 #
 # **1.** CoLa-DCE lifts its mask for the last few steps. The paper does not say so, but its author's
-# code appears to, and we follow it. In those steps *any* concept may change. Compare lifting with
-# not lifting, for a single concept.
+# code appears to, and we follow it; the fast sampler lifts it for about the last quarter. In those
+# steps *any* concept may change. Compare lifting with not lifting, for a single concept.
 
 # %% tags=["solution"]
 for lift in (0, lab.settings("cola-dce").lift_below):

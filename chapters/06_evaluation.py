@@ -27,20 +27,21 @@ data = ""  # the profile's data folder; empty draws or downloads it
 seed = 0  # which photos are explained, and with which distractors [0..1000000]
 queries = 0  # photos behind a row of a table; 0 is the profile's number [0..100000]
 
-# %%
+# %% tags=["imports"]
 import pandas as pd
 import seaborn as sns
 import torch
 
 from cfxlib.course.lab import Lab
 from cfxlib.course.showing import compare, per_query, say, show, show_results, show_table, value
-from cfxlib.course.tables import stored
+from cfxlib.course.tables import stored, wide
 from cfxlib.evaluation.metrics import keypoint_scores, parts_in
 from cfxlib.evaluation.pairs import confusion, make_queries
 from cfxlib.evaluation.realism import fid, inception_features
 from cfxlib.plots.style import styled_figure
 from cfxlib.plots.swaps import swap_rows
 
+# %%
 lab = Lab(profile, data, seed, queries)
 made = [lab.swap(lab.examples[0], method) for method in ("goyal", "wsae")]
 
@@ -53,6 +54,8 @@ for column, one in enumerate(made):
 show(figure, f"Edits are scored by the keypoints (dots) inside their frames ({lab.about}).")
 
 # %% [markdown]
+# A frame with a dot in it earns Near-KP. Two frames whose dots mark the same part earn Same-KP.
+#
 # ## What the metrics count
 #
 # | metric | what it counts | better |
@@ -197,16 +200,14 @@ show_results(targets, metrics, f"This run ({painting.data.name}).")
 # %% tags=["remove-input"]
 larger = stored("targets")
 show_results(larger, metrics, "Stored results, by data and classifier.")
-published = stored("published", table="targets").pivot(
-    index="row", columns="metric", values="value"
-)
-show_table(published.reset_index(), "Published: ImageNet, VGG-16 with batch norm, n = 1,000.")
+published = stored("published", table="targets").assign(low=None, high=None, n="1,000")
+show_table(wide(published, metrics), "Published: ImageNet, VGG-16 with batch norm.")
 on_birds = larger[larger["data"] != "toybirds"]
 say("Take the real birds. " + compare(on_birds, "flip_rate", "ldce, wordnet", "ldce, attribution"))
 
 # %% [markdown]
 # Its Figure 3b puts every setting on one plane: realism against success. The best corner is the
-# top left.
+# top left. Nearly everything flips here, so the rows differ mostly from left to right.
 
 # %% tags=["hide-input"]
 points = (
@@ -216,7 +217,7 @@ points = (
 )
 figure = styled_figure(9, 4.2)
 for ax, (name, group) in zip(figure.subplots(1, 2), points.groupby("data"), strict=True):
-    sns.scatterplot(group, x="fid", y="flip_rate", hue="method", style="model", s=70, ax=ax)
+    sns.scatterplot(group, x="fid", y="flip_rate", hue="method", style="method", s=70, ax=ax)
     ax.set(title=name, xlabel="FID", ylabel="flip ratio", ylim=(0, 1.05))
     ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, fontsize=8)
 show(figure, "FID against flip ratio for the stored results above, whose table gives each n.")
@@ -252,7 +253,7 @@ for name, run in runs.items():
 # ### FID, when the sample is small
 #
 # FID compares the means and covariances of two sets of features, and small samples estimate those
-# badly. Here is the FID between two sets of *real* photos, which should be zero.
+# badly. Here is the FID between two sets of *unedited* photos, which should be zero.
 
 # %% tags=["hide-input"]
 sizes = [n for n in (8, 16, 32, 64) if 2 * n <= len(lab.data.test)]
@@ -263,7 +264,7 @@ distances = [fid(features[0::2][:n], features[1::2][:n]) for n in sizes]
 figure = styled_figure(5, 2.8)
 ax = sns.lineplot(x=sizes, y=distances, marker="o", ax=figure.subplots())
 ax.set(xlabel="photos in each set", ylabel="FID", ylim=0)
-show(figure, f"FID between two random sets of real photos ({lab.data.name}).")
+show(figure, f"FID between two random sets of unedited photos ({lab.data.name}).")
 say(
     f"It goes from {distances[0]:.0f} at n = {sizes[0]} to {distances[-1]:.0f} at n = {sizes[-1]}, "
     "with no edit at all. Compare FIDs only at the same n. Ours also use timm's Inception-v3, not "

@@ -30,7 +30,7 @@ queries = 0  # photos behind a row of a table; 0 is the profile's number [0..100
 example = 0  # which of the surest queries the pictures follow [0..100]
 tag_size = 56  # the width of the planted tag, in pixels [10..60]
 
-# %%
+# %% tags=["imports"]
 from dataclasses import dataclass, replace
 
 import pandas as pd
@@ -49,6 +49,7 @@ from cfxlib.models.parts import objectness, patch_features
 from cfxlib.plots.style import overlay, sheet, styled_figure
 from cfxlib.plots.swaps import swap_figure, swap_player
 
+# %%
 lab = Lab(profile, data, seed, queries)
 clf, query = lab.clf, lab.examples[example]
 made = lab.swap(query, "partswap")
@@ -57,6 +58,8 @@ made = lab.swap(query, "partswap")
 show(swap_figure(made, clf.classes), f"partswap, which reads no annotation ({lab.about}).")
 
 # %% [markdown]
+# This explanation was found from the photos alone: no keypoints, no masks and no segmenter.
+#
 # ## partswap: parts that choose each other
 #
 # Chapter 4's cosine rewards cells that are *alike*, and nothing is more alike than two patches of
@@ -103,6 +106,9 @@ show(
     f"What DINOv2 alone knows of a photo; brighter is more ({lab.data.name}).",
 )
 
+# %% [markdown]
+# The search is drawn to the cells that are bright in the last two maps. Step through its edits.
+
 # %%
 HTML(swap_player(made, clf.classes))
 
@@ -137,6 +143,9 @@ say(compare(birds, "same_kp", "wsae", "partswap"))
 say(compare(ablation, "same_kp", "partswap", "cosine in place of matches"))
 
 # %% [markdown]
+# The mutual matches do the work. If salience and the reward for finishing help, it is by too
+# little for this sample to show.
+#
 # ## A shortlist for any head
 #
 # Near the current grid, the head is roughly linear. With $G_i$ the gradient of the target's log
@@ -157,27 +166,51 @@ metrics = ["flip_rate", "same_kp", "edits", "candidates", "seconds"]
 show_results(stored("shortlist"), metrics, "20 species of CUB, ResNet-50, 20 distractors.")
 
 # %% [markdown]
+# Compare each method's rows. The shortlist scores a small share of the pairs for nearly the same
+# explanations, and a longer one comes closer still. The
+# [results page](../book/reference/results.md) has its speed against brute force.
+
+# %% [markdown]
 # ## A fast sampler
 #
 # The default sampler is chapter 5's loop with other settings:
 #
-# - It takes a tenth of the steps, and starts by **inversion**: running DDIM backwards finds the
-#   noise that gives this very photo, where fresh noise would forget it.
-# - It decodes with a small network that was distilled from the large decoder.
+# - It takes far fewer steps, and starts by **inversion**: running DDIM backwards finds the noise
+#   that gives this very photo, where fresh noise would forget it.
+# - Its gradient skips the denoiser, and goes through a small decoder that was *distilled* from the
+#   large one: trained to give the same pictures.
+# - It moves each guess a little before the classifier sees it (`jitter`). An adversarial pattern
+#   stops working when it is shifted by a few pixels, and a red crown does not.
 # - It adds only the *change* to the original, and only on the object, so that fine detail and the
 #   background stay as they were.
 # - It weights the push by the length of $\Delta$ at each position (`focus`), and leans it towards
 #   $\Delta$'s direction (`lean`). The classifier still chooses where to change and how much, but
-#   the denoiser has more say in *how* than it has in LDCE. That say fades in the second half of the
-#   steps. Set both to 0 to take it away.
+#   the denoiser has more say in *how* than it has in LDCE. That say fades as the steps go on, and
+#   the consensus filter opens, so that the last steps are the classifier's alone.
+#
+# A model of real photos gets more steps, and less say, since it knows its classes less well.
 
 # %% tags=["remove-input"]
 samplers = stored("samplers")
 metrics = ["flip_rate", "judge_rate", "l1", "seconds"]
-show_results(samplers, metrics, "LDCE with each sampler, in the same run (ResNet-18).")
+show_results(
+    samplers, metrics, "LDCE with each sampler, one after the other on one core (ResNet-18)."
+)
 for name, lines in samplers.groupby("data"):
     ratio = value(lines, "paper", "seconds") / value(lines, "fast", "seconds")
-    say(f"{name}: {ratio:.0f} times faster. " + compare(lines, "judge_rate", "paper", "fast"))
+    say(
+        f"On {name} it is {ratio:.0f} times faster. "
+        + compare(lines, "judge_rate", "paper", "fast")
+    )
+
+# %% [markdown]
+# Be careful about whom to credit. A judge is easier to convince when the denoiser, which knows what
+# the target looks like, has a say. But then the picture tells you about two models, not one. To see
+# more of the classifier alone, set `focus` and `lean` to 0.
+
+# %% tags=["remove-input"]
+rows = ("ldce", "ldce, no focus or lean")
+say("Take the toybirds. " + compare(stored("painting", data="toybirds"), "judge_rate", *rows))
 
 # %% [markdown]
 # ## Against the truth
@@ -185,7 +218,7 @@ for name, lines in samplers.groupby("data"):
 # For a real bird nobody knows the right counterfactual. A toybird can simply be drawn again as the
 # other species, in the same pose. This section and the next use toybirds in every profile.
 
-# %%
+# %% tags=["hide-input"]
 toy, toy_painting = Lab("demo", "", seed, queries), Lab("demo", "", seed, queries, "diffusion")
 bird, other = toy.examples[example].sample, toy.examples[example].target
 now, then = bird.view().image, bird.as_species(other).view().image
@@ -225,6 +258,10 @@ say(
 )
 
 # %% [markdown]
+# In the stored results, no method keeps even half of its change inside the true parts. Cells are
+# squares and parts are not, and a painted change spills over its edges. The painters do touch
+# nearly every true part, where a swap stops as soon as the class flips.
+#
 # ## From one photo to a class: catching a shortcut
 #
 # One explanation is an anecdote. `cfxlib.survey` explains many photos of a class and sums their

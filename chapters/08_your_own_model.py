@@ -38,7 +38,7 @@ method = "partswap"  # the swap method [partswap|wsae|vandenhende|goyal]
 # If you gave no folder, we write one from the profile's data. The library reads photos as people
 # really keep them: any common format, turned by a phone, among hidden files.
 
-# %% tags=["nbval-check-output"]
+# %% tags=["imports"]
 import tempfile
 from pathlib import Path
 
@@ -52,6 +52,7 @@ from cfxlib.evaluation.pairs import confusion
 from cfxlib.models.fitting import predict
 from cfxlib.plots.style import sheet, styled_figure
 
+# %% tags=["nbval-check-output"]
 lab, scratch = Lab(profile, data), tempfile.TemporaryDirectory()
 root = Path(folder or Path(scratch.name, "photos"))
 if not folder:
@@ -84,13 +85,14 @@ counts = confusion(clf, photos)
 print(clf, "- better than chance:", bool(counts.trace() > counts.sum() / len(counts)))
 
 # %% tags=["hide-input"]
-figure = styled_figure(3 + len(counts) / 2, 2.5 + len(counts) / 2)
+figure = styled_figure(4 + len(counts) / 2, 2.5 + len(counts) / 2)
 names = {"xticklabels": photos.classes, "yticklabels": photos.classes}
 ax = sns.heatmap(
     counts, annot=True, fmt="d", cmap="Blues", cbar=False, ax=figure.subplots(), **names
 )
 ax.set(xlabel="the model says", ylabel="the folder says")
 ax.tick_params("x", labelrotation=90)
+ax.tick_params("y", labelrotation=0)
 show(figure, f"Confusions on {len(photos.test)} test photos. Mistakes lie off the diagonal.")
 say(f"The model gets {counts.trace() / counts.sum():.0%} of them right.")
 
@@ -113,7 +115,7 @@ say(" ".join([repr(result), *result.notes]))
 # ## Explain a pair of classes
 #
 # A survey sums the explanations of many photos. If its bright spot is not on the object, suspect a
-# shortcut, as in chapter 7.
+# shortcut, as in chapter 7. The two strips show what the first edit of each photo exchanged.
 
 # %%
 rivals = (counts + counts.T + 1).fill_diagonal_(0)

@@ -93,7 +93,7 @@ def curves(lines: pd.DataFrame, metrics: Sequence[str], label: str, log: bool = 
                 group["x"], group["low"].astype(float), group["high"].astype(float), alpha=0.15
             )
         ax.set(xlabel=label, ylabel=COLUMNS[metric][0], xscale="log" if log else "linear")
-        ax.set_ylim(0, 1.05 if metric.endswith(("_rate", "_kp")) else None)
+        ax.set_ylim(0, 1.05 if metric.endswith(("_rate", "_kp")) else 1.1 * ax.get_ylim()[1])
         if kinds:
             ax.legend(title=None)
     return figure
