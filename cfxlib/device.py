@@ -4,9 +4,11 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from cfxlib.errors import CfxError
 from cfxlib.words import counted
@@ -39,13 +41,24 @@ def full_precision() -> Iterator[None]:
         settings.fp32_precision = before
 
 
-def half_precision(device: torch.device) -> torch.autocast:
-    """bfloat16 where the hardware has it, for work that rounding does not hurt."""
+def has_bfloat16(device: torch.device) -> bool:
     native = {
         "cuda": torch.cuda.is_available() and torch.cuda.is_bf16_supported(False),
         "cpu": torch.cpu._is_avx512_bf16_supported(),
     }
-    return torch.autocast(device.type, torch.bfloat16, enabled=native.get(device.type, False))
+    return native.get(device.type, False)
+
+
+def half_precision(device: torch.device) -> torch.autocast:
+    """bfloat16 where the hardware has it, for work that rounding does not hurt."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device))
+
+
+class WithoutBfloat16(TorchFunctionMode):
+    """Inside it, a cast to bfloat16 is a plain copy. Emulated bfloat16 is many times slower."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (Tensor.clone if func is Tensor.bfloat16 else func)(*args, **kwargs or {})
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -5,7 +5,7 @@ import torch
 
 import cfxlib
 from cfxlib.cache import cached_rows
-from cfxlib.device import pick_device
+from cfxlib.device import WithoutBfloat16, pick_device
 
 
 def squares(numbers, computed):
@@ -48,6 +48,18 @@ def test_features_follow_weights_preprocessing_and_content(empty_cache, images):
             assert torch.allclose(
                 torch.stack(list(clf.cached_features(images))), clf.features(images), atol=1e-5
             )
+
+
+def test_muon_without_bfloat16_takes_nearly_the_same_step():
+    def step():
+        weight = torch.zeros(8, 32)
+        weight.grad = torch.randn(8, 32, generator=torch.Generator().manual_seed(0))
+        torch.optim.Muon([weight], lr=1).step()
+        return weight
+
+    with WithoutBfloat16():
+        precise = step()
+    assert 0 < (precise - step()).norm() < 0.05 * precise.norm()
 
 
 def test_the_device_is_chosen_in_order_and_can_be_overridden(monkeypatch):

@@ -37,7 +37,7 @@ def test_every_method_runs_on_the_gpu(bird_clf, birds, method):
 
 
 def test_the_sampler_agrees_with_the_cpu(bird_clf, images):
-    settings = method_settings("cola-dce", steps=3)
+    settings = method_settings("cola-dce", steps=3, half_precision=False)
     cpu, gpu = (
         paint(cfxlib.load_diffusion(device=clf.device), clf, images, [5] * 4, settings).images
         for clf in (bird_clf, on_gpu(bird_clf))

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from cfxlib.cache import progress, save_tensors
-from cfxlib.device import half_precision
+from cfxlib.device import WithoutBfloat16, half_precision, has_bfloat16
 from cfxlib.errors import CfxError
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -52,7 +53,8 @@ def optimise(
             matrix.grad = None if weight.grad is None else _as_matrix(weight.grad)
         for optimiser in optimisers.values():
             optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(1, step / WARM_UP_STEPS)
-            optimiser.step()
+            with nullcontext() if has_bfloat16(wide[0].device) else WithoutBfloat16():
+                optimiser.step()  # Muon casts to bfloat16 on any hardware
         for mean, now in zip(*(n.state_dict().values() for n in (average, network)), strict=True):
             if mean.is_floating_point():
                 mean.lerp_(now, min(1.0, 12 / step))
