@@ -7,8 +7,9 @@ BIN := .venv/bin
 book: .venv/.book
 	$(BIN)/cfx book --profile "$(PROFILE)" $(if $(DATA),--data "$(DATA)")
 
+# Two processes get more out of two cores than two threads do.
 test: .venv/.test
-	$(BIN)/pytest
+	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -14,6 +14,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """One process runs the chapters from the first, for the book. The other ends on the last."""
+    place = {"test_book.py": 0, "test_chapters.py": 2}
+    items.sort(key=lambda item: place.get(item.path.name, 1))
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("CFX_TEST_DATA")

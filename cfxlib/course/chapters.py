@@ -129,10 +129,10 @@ class Chapter:
     def run(self, given: dict[str, Any]) -> Any:
         """The executed notebook, with today's prose. It runs only if something it reads changed."""
         import nbformat
-        import papermill
+        from filelock import FileLock
         from papermill.parameterize import parameterize_notebook
 
-        from cfxlib.cache import atomic, digest
+        from cfxlib.cache import cache_dir, digest
 
         values, notebook, root = self.check(given), self.notebook(), course_root()
         notebook.metadata.papermill = {}
@@ -143,24 +143,17 @@ class Chapter:
         if changed:
             notebook = parameterize_notebook(notebook, changed, comment="The values of this run")
         code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+        trained = "" if values.get("profile", "demo") == "demo" else cache_dir("models")
         key = digest(
-            [cell.source for cell in code], os.environ.get("CFX_DEVICE"), *_inputs(root, values)
+            [cell.source for cell in code],
+            os.environ.get("CFX_DEVICE"),
+            [path.read_bytes() for path in sorted(root.glob("book/results/*.csv"))],
+            fingerprint(values.get("data", ""), values.get("folder", ""), trained),
         )
-        saved = root / "_build" / "runs" / f"{self.path.stem}-{key}.ipynb"
-        if not saved.exists():
-            with atomic(saved) as draft:
-                nbformat.write(notebook, draft)
-                try:
-                    bar: Any = {"desc": self.path.stem, "disable": None}
-                    quiet = {"progress_bar": bar, "extra_arguments": ["--log-level=CRITICAL"]}
-                    papermill.execute_notebook(
-                        draft, draft, kernel_name="python3", cwd=root, **quiet
-                    )
-                except papermill.PapermillExecutionError as error:
-                    failed = draft.replace(saved.with_name(f"{self.path.stem}-failed.ipynb"))
-                    raise CfxError(
-                        f"{self.path.stem} raised {error.ename}: {error.evalue} (see {failed})"
-                    ) from error
+        saved = runs_folder() / f"{self.path.stem}-{key}.ipynb"
+        with FileLock(saved.with_suffix(".lock")):  # a second process waits, and reads this run
+            if not saved.exists():
+                self._execute(notebook, saved)
         executed = [cell for cell in nbformat.read(saved, 4).cells if cell.cell_type == "code"]
         for cell, ran in zip(code, executed, strict=True):
             cell.outputs, cell.execution_count = ran.outputs, ran.execution_count
@@ -169,19 +162,40 @@ class Chapter:
         notebook.metadata.papermill = {"parameters": values}
         return notebook
 
+    def _execute(self, notebook: Any, saved: Path) -> None:
+        import nbformat
+        import papermill
 
-def _inputs(root: Path, values: dict[str, Any]) -> list[object]:
-    """What a run reads: the library and result tables by content, and the data by its listing."""
+        from cfxlib.cache import atomic
+
+        name = self.path.stem
+        bar: Any = {"desc": name, "disable": None}
+        options = {"progress_bar": bar, "extra_arguments": ["--log-level=CRITICAL"]}
+        with atomic(saved) as draft:
+            nbformat.write(notebook, draft)
+            try:
+                papermill.execute_notebook(
+                    draft, draft, kernel_name="python3", cwd=course_root(), **options
+                )
+            except papermill.PapermillExecutionError as error:
+                failed = draft.replace(saved.with_name(f"{name}-failed.ipynb"))
+                raise CfxError(
+                    f"{name} raised {error.ename}: {error.evalue} (see {failed})"
+                ) from error
+
+
+def runs_folder() -> Path:
+    """Where the course keeps its executed chapters, and the evaluations that they share."""
+    folder = course_root() / "_build" / "runs"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def fingerprint(*folders: str | Path) -> list[object]:
+    """What a run reads: the library by its content, and these folders by their listing."""
     sources = [p for p in PACKAGE.rglob("*") if p.suffix in (".py", ".safetensors", ".txt")]
-    sources += (root / "book" / "results").glob("*.csv")
-    folders = [Path(values[name]) for name in ("data", "folder") if values.get(name)]
-    files = [
-        (str(p), p.stat().st_mtime_ns) for f in folders for p in sorted(f.rglob("*")) if p.is_file()
+    files = [p for folder in filter(None, folders) for p in Path(folder).rglob("*") if p.is_file()]
+    return [
+        *(path.read_bytes() for path in sorted(sources)),
+        *((str(path), path.stat().st_mtime_ns) for path in sorted(files)),
     ]
-    if values.get("profile", "demo") != "demo":
-        from cfxlib.cache import cache_dir
-
-        files += [
-            (str(p), p.stat().st_mtime_ns) for p in sorted(cache_dir("models").glob("*/*.json"))
-        ]
-    return [*(path.read_bytes() for path in sorted(sources)), files]

@@ -2,21 +2,25 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 import pandas as pd
+from filelock import FileLock
 
 from cfxlib.cache import cache_dir, digest
 from cfxlib.cli import quiet_libraries
+from cfxlib.course.chapters import fingerprint, runs_folder
 from cfxlib.course.experiments import TABLES, allowed_rows
 from cfxlib.course.profiles import PROFILES
 from cfxlib.course.tables import measure
 from cfxlib.data.dataset import Dataset
 from cfxlib.data.downloads import download
 from cfxlib.data.loading import load_dataset
+from cfxlib.device import describe_hardware
 from cfxlib.diffusion.settings import DIFFUSION_METHODS
 from cfxlib.errors import CfxError, unknown
 from cfxlib.evaluation.pairs import Query, make_queries
@@ -54,7 +58,6 @@ class Lab:
         self.n = queries or (self.profile.paintings if self.paints else self.profile.queries)
         self.models = self.profile.painting_models if self.paints else self.profile.models
         self._classifiers: dict[tuple, Classifier] = {}
-        self._runs: dict[str, Run] = {}
 
     @cached_property
     def data(self) -> Dataset:
@@ -132,18 +135,31 @@ class Lab:
         return swap_query(self.clf, query, self.settings(method, **changes))
 
     def run(
-        self, method: str, n: int = 0, model: str = "", data: Dataset | None = None, **changes: Any
+        self,
+        method: str,
+        n: int = 0,
+        model: str = "",
+        data: Dataset | None = None,
+        fid: bool = True,
+        **changes: Any,
     ) -> Run:
-        """A method on the first `n` queries. A run that was made already is not made again."""
-        data, n = data or self.data, n or self.n
-        clf, options = self.classifier(model or self.models[0], data), self.profile.swap | changes
-        if method in DIFFUSION_METHODS:
-            options = {"diffusion": self.painter}
-            options |= self.profile.painting | changes
-        key = digest(method, n, clf.name, data.name, data.classes, sorted(changes.items()))
-        if key not in self._runs:
-            self._runs[key] = evaluate(data, method, clf, limit=n, seed=self.seed, **options)
-        return self._runs[key]
+        """A method on the first `n` queries. Chapters share runs, and a stopped one goes on."""
+        data = data or self.data
+        clf = self.classifier(model or self.models[0], data)
+        options: dict[str, Any] = {"limit": n or self.n, "seed": self.seed, "fid": fid}
+        options |= asdict(self.settings(method, **changes))
+        painter = self.painter if method in DIFFUSION_METHODS else None
+        models = (clf.key(whole=True), painter and painter.key, describe_hardware(clf.device))
+        key = digest(options, models, data.name, data.classes, self._sources)
+        out = runs_folder() / f"{method}-{key}"
+        with FileLock(f"{out}.lock"):
+            if not (out / "summary.json").exists():
+                evaluate(data, method, clf, out=out, diffusion=painter, **options)
+        return Run(out)
+
+    @cached_property
+    def _sources(self) -> str:
+        return digest(*fingerprint(self.folder))
 
     def table(
         self, name: str, rows: Iterable[str] | None = None, quick: bool = False, **shared: Any

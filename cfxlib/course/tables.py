@@ -50,9 +50,13 @@ def measure(runs: Mapping[str, Run]) -> pd.DataFrame:
     return pd.DataFrame(lines)
 
 
+def _path(name: str) -> Path:
+    return course_root() / "book" / "results" / f"{name}.csv"
+
+
 def stored(name: str, **where: str) -> pd.DataFrame:
     """The lines of `book/results/NAME.csv` whose columns have these values."""
-    lines = pd.read_csv(course_root() / "book" / "results" / f"{name}.csv", dtype={"row": str})
+    lines = pd.read_csv(_path(name), dtype={"row": str})
     for column, value in where.items():
         lines = lines[lines[column] == value]
     return lines
@@ -107,6 +111,7 @@ def results_html(name: str) -> str:
     """A stored table for the results page: each command's lines, under the command."""
     lines = stored(name)
     if "measured" in lines:  # a benchmark's table, which is stored as it is shown
+        lines = pd.read_csv(_path(name), dtype=str)
         about = html.escape(lines.pop("measured").iloc[0])
         return f'<p class="cfx-say">{about}:</p>{as_html(lines)}'
     if "command" not in lines:

@@ -106,8 +106,10 @@ def evaluate(
                 run.append({"index": index, **_rounded(record), **header})
 
     with run.lock:
-        if len(run.done()) == len(queries) and not (run.folder / "summary.json").exists():
-            run.sort()
+        is_complete = len(run.done()) == len(queries)
+        if is_complete:
+            run.sort()  # this also drops what the same command, started twice, wrote twice
+        if is_complete and not (run.folder / "summary.json").exists():
             summary = summarise(run)
             if isinstance(settings, DiffusionSettings) and fid and len(queries) >= 4:
                 summary |= realism(*run_features(run, clf, queries))

@@ -133,7 +133,13 @@ def time_interfaces(scratch):
         return {"method": method, "input": label, **times}
 
     answer = f"{seconds(partial(run_cfx, '--help'), 5):.2f}"
-    yield {"method": "–", "input": "--help", "edits": "–", "cfx, cold": "–", "cfx, warm": answer}
+    yield {
+        "method": "–",
+        "input": "cfx --help",
+        "edits": "–",
+        "cfx, cold": "–",
+        "cfx, warm": answer,
+    }
     yield case("partswap", 1)
     yield case("partswap", 20)
     yield case("partswap", 200, max_distractors=200)

@@ -10,12 +10,14 @@ import pytest
 from expectations import EXPECTED, checked_cells
 
 from cfxlib.cli import main
+from cfxlib.course import lab
 from cfxlib.course.chapters import Chapter
+from cfxlib.course.lab import Lab
 from cfxlib.course.tables import write_csv
 
 ROOT = Path(__file__).parents[2]
 CHAPTERS = [Chapter(path) for path in sorted(ROOT.glob("chapters/*.py"))]
-each_chapter = pytest.mark.parametrize("chapter", CHAPTERS, ids=lambda chapter: chapter.path.stem)
+each_chapter = pytest.mark.parametrize("chapter", CHAPTERS[::-1], ids=lambda one: one.path.stem)
 TINY = """# %% [markdown]
 # # Tiny
 
@@ -99,6 +101,25 @@ def test_a_rerun_in_a_fresh_course_shows_its_values(tmp_path, monkeypatch, capsy
         again = Chapter(path).run({"size": 7})
         assert (again.cells[-1].outputs == notebook.cells[-1].outputs) == is_same
         assert new in nbformat.writes(again)
+
+
+def test_chapters_share_a_run_until_its_settings_or_data_change(
+    tmp_path, monkeypatch, swatch, colour_clf
+):
+    monkeypatch.setattr(lab, "runs_folder", lambda: tmp_path)
+    monkeypatch.setattr(Lab, "classifier", lambda *_: colour_clf)
+    for number in range(4):
+        swatch(f"photos/red/{number}.png", (140, 0, 130))
+        swatch(f"photos/blue/{number}.png", (130, 0, 140))
+
+    def written(**changes):
+        run = Lab(data=str(tmp_path / "photos")).run("goyal", n=1, shortlist=1, **changes)
+        return run.log.stat().st_mtime_ns
+
+    first = written()
+    assert first == written() == written(max_edits=0) != written(max_edits=1)
+    swatch("photos/red/0.png", "red")
+    assert written() != first
 
 
 def test_the_wheel_holds_the_course_and_the_models(tmp_path):

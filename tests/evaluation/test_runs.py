@@ -72,7 +72,7 @@ def test_a_run_cut_anywhere_ends_the_same(tmp_path, bird_clf, birds):
     assert whole.log.read_bytes() == log
 
 
-def test_a_killed_run_and_two_processes_give_the_records_of_one(tmp_path, birds, bird_clf):
+def test_a_killed_run_and_two_processes_give_the_records_of_one(tmp_path, birds, resnet18):
     data = write_cub(tmp_path / "cub", birds)
     command = [
         "-m",
@@ -86,9 +86,8 @@ def test_a_killed_run_and_two_processes_give_the_records_of_one(tmp_path, birds,
         "resnet18",
     ]
     command += ["--limit", "7", "--device", "cpu", "--out", tmp_path / "shared"]
-    alone = cfxlib.evaluate(
-        data, "goyal", cfxlib.load_classifier("resnet18", device="cpu"), limit=7
-    )
+    command += ["--set", "max_edits", "1"]
+    alone = cfxlib.evaluate(data, "goyal", resnet18, limit=7, max_edits=1)
     with subprocess.Popen([sys.executable, *command]) as process:
         while process.poll() is None and not list(Run(tmp_path / "shared")):
             time.sleep(0.01)
@@ -112,6 +111,19 @@ def test_a_killed_run_and_two_processes_give_the_records_of_one(tmp_path, birds,
     assert shared.summary["attempted"] == 7
 
 
+def test_one_command_started_twice_records_each_query_once(tmp_path, bird_clf, birds, monkeypatch):
+    def evaluate():
+        return cfxlib.evaluate(birds, "scout", bird_clf, limit=2, out=tmp_path)
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        evaluate()
+        return runs.swap_record(*arguments)
+
+    monkeypatch.setattr(runs, "swap_record", overtaken)
+    assert [record["index"] for record in evaluate()] == [0, 1]
+
+
 def test_failures_are_counted_and_exceptions_are_not_swallowed(bird_clf, birds, monkeypatch):
     summary = cfxlib.evaluate(birds, "scout", bird_clf, limit=8).summary
     assert summary["reasons"] == {"the limit of 1 edit was reached": 8 - summary["flipped"]}
@@ -120,13 +132,13 @@ def test_failures_are_counted_and_exceptions_are_not_swallowed(bird_clf, birds, 
         cfxlib.evaluate(birds, "scout", bird_clf, limit=1)
 
 
-def test_the_judge_never_guides_and_the_queries_are_the_swaps(bird_clf, birds, resnet50):
+def test_the_judge_never_guides_and_the_queries_are_the_swaps(bird_clf, birds):
     torch.manual_seed(0)
     tiny = torch.nn.Sequential(torch.nn.AvgPool2d(32), torch.nn.Flatten(), torch.nn.Linear(147, 12))
     other = cfxlib.load_classifier(tiny, classes=birds.classes, device="cpu")
     first, second = (
         cfxlib.evaluate(birds, "cola-dce", bird_clf, limit=2, steps=3, judge=judge)
-        for judge in (resnet50, other)
+        for judge in (None, other)
     )
     assert first.image_path(1).read_bytes() == second.image_path(1).read_bytes()
     image = cfxlib.Geometry(224, 224).image(second.image_path(0))[None]
@@ -141,7 +153,7 @@ def test_the_judge_never_guides_and_the_queries_are_the_swaps(bird_clf, birds, r
 
 @pytest.mark.parametrize("write", [write_cub, write_dogs, write_imagenet])
 def test_the_paper_profiles_path_on_the_official_layouts(
-    tmp_path, birds, resnet18, resnet50, write
+    tmp_path, birds, resnet18, colour_clf, write
 ):
     data, paper = cfxlib.load_dataset(write(tmp_path / "data", birds)), PROFILES["paper"]
     clf = cfxlib.fit_head(resnet18, data)
@@ -150,7 +162,7 @@ def test_the_paper_profiles_path_on_the_official_layouts(
         model = train_diffusion(data, tmp_path / "model", recipe, "cpu")
         options = {
             "diffusion": model,
-            "judge": cfxlib.fit_head(resnet50, data),
+            "judge": cfxlib.fit_head(colour_clf, data),
             "targets": "attribution",
         }
         run = cfxlib.evaluate(
