@@ -9,7 +9,7 @@ book: .venv/.book
 
 # Two processes get more out of two cores than two threads do.
 test: .venv/.test
-	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -19,7 +19,7 @@
 # - Write the greedy search in a dozen lines, and check the library against it.
 # - See the two ways in which its answers go wrong.
 #
-# About 15 minutes to read, and under a minute to run in the `demo` profile.
+# About 15 minutes to read, and one or two to run in the `demo` profile.
 # ```
 #
 # These are the chapter's parameters. [Rerun it](../book/reference/running.md) with your own.

@@ -139,7 +139,8 @@ print("latent:", tuple(z.shape), "- times:", times)
 # %% [markdown]
 # From here on the `demo` and `photos` profiles use the library's fast settings of this sampler,
 # which chapter 7 explains and compares with the paper's. The slider shows the sampler's guess of
-# the finished picture at each step, beside what has changed so far.
+# the finished picture at each step, beside what has changed so far. The probability under it can
+# jump about, because the classifier is shown each guess moved a little.
 
 # %%
 HTML(painting_player(painted, clf.classes))

@@ -256,7 +256,7 @@ for name, run in runs.items():
 # badly. Here is the FID between two sets of *unedited* photos, which should be zero.
 
 # %% tags=["hide-input"]
-sizes = [n for n in (8, 16, 32, 64) if 2 * n <= len(lab.data.test)]
+sizes = [n for n in (4, 8, 16, 32) if 2 * n <= len(lab.data.test)]
 order = torch.randperm(len(lab.data.test), generator=torch.Generator().manual_seed(seed))
 photos = [lab.data.test[index].view().image for index in order[: 2 * sizes[-1]]]
 features = inception_features(photos, lab.clf.device)

@@ -243,7 +243,7 @@ show(
 swaps = toy.table("methods", ["goyal", "partswap"])
 metrics = ["flip_rate", "truth_share", "truth_found", "pixel_flip_rate"]
 show_results(
-    pd.concat([swaps, toy_painting.table("painting", ["ldce", "cola-dce"], fid=False)]),
+    pd.concat([swaps, toy_painting.table("painting", ["ldce", "cola-dce"])]),
     metrics,
     "This run (toybirds).",
 )

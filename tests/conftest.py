@@ -14,10 +14,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+# Chapter 1 fills the cache while other tests run. Short tests then even out the two processes,
+# and the book needs every chapter.
+ORDER = ("papermill[01", "tests/d", "tests/evaluation", "papermill[", "", "test_book.py")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One process runs the chapters from the first, for the book. The other ends on the last."""
-    place = {"test_book.py": 0, "test_chapters.py": 2}
-    items.sort(key=lambda item: place.get(item.path.name, 1))
+    for item in items:
+        is_chapter = "papermill[" in item.name
+        group = item.callspec.id if is_chapter else item.path.name
+        item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=lambda item: ORDER.index(next((n for n in ORDER if n and n in item.nodeid), "")))
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ class Profile:
 
 
 PROFILES = {
-    "demo": Profile(12, 4, ("resnet18",), diffusion="toybirds"),
+    "demo": Profile(10, 4, ("resnet18",), diffusion="toybirds"),
     "photos": Profile(50, 24, ("resnet50", "vgg16")),
     "paper": Profile(
         queries=20_000,

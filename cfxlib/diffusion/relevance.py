@@ -12,7 +12,7 @@ from cfxlib.data.dataset import Sample
 from cfxlib.data.photos import resized
 from cfxlib.diffusion.concepts import as_maps, concept_layer, masked, run_through
 from cfxlib.models.classifier import Classifier
-from cfxlib.models.fitting import per_sample, predict
+from cfxlib.models.fitting import per_sample
 
 
 class Relevance:
@@ -49,8 +49,8 @@ class Relevance:
 
     def _explain(
         self, images: Tensor, channel: int | None, to_pixels: bool
-    ) -> tuple[Tensor, Tensor]:
-        """The layer's activation, and the predicted logit's relevance there or in the pixels."""
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The layer's activation, the relevance there or in the pixels, and the class explained."""
         with self._rules() as network, torch.enable_grad():
             inputs = self.clf.normalise(images).requires_grad_()
             output, logits = run_through(network, self.layer, inputs)
@@ -62,12 +62,12 @@ class Relevance:
                 start, where = masked(at_layer, only[:, None, None]), output
             end = inputs if to_pixels else output
             flow = torch.autograd.grad(where, end, start)[0]
-        return output.detach(), flow if self.is_lrp else flow * end.detach()
+        return output.detach(), flow if self.is_lrp else flow * end.detach(), logits.argmax(1)
 
-    def encodings(self, images: Tensor) -> Tensor:
-        """(N, 2, C): each concept's activation and its relevance, summed over space."""
-        both = self._explain(images, None, to_pixels=False)
-        return torch.stack([as_maps(maps).sum((2, 3)) for maps in both], 1).cpu()
+    def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Each concept's summed activation and relevance (N, 2, C), and the predicted classes."""
+        *both, predicted = self._explain(images, None, to_pixels=False)
+        return torch.stack([as_maps(maps).sum((2, 3)) for maps in both], 1).cpu(), predicted.cpu()
 
     def heatmaps(self, images: Tensor, channel: int | None = None) -> Tensor:
         """(N, S, S): the relevance that reaches each pixel, through one concept or through all."""
@@ -81,17 +81,19 @@ class References:
         self.clf, self.samples, self.relevance = clf, samples, Relevance(clf, layer)
 
     @cached_property
-    def encodings(self) -> Tensor:
-        kind = f"concepts of {self.relevance.layer}"
-        return per_sample(self.clf, self.samples, kind, self.relevance.encodings)
+    def encoded(self) -> tuple[Tensor, Tensor]:
+        """`Relevance.encode` for all of the photos, through the cache."""
 
-    @cached_property
-    def predictions(self) -> Tensor:
-        return predict(self.clf, self.samples).argmax(1)
+        def as_rows(images: Tensor) -> Tensor:
+            encodings, predicted = self.relevance.encode(images)
+            return torch.column_stack([encodings.flatten(1), predicted])
+
+        rows = per_sample(self.clf, self.samples, f"encoded at {self.relevance.layer}", as_rows)
+        return rows[:, :-1].unflatten(1, (2, -1)), rows[:, -1].long()
 
     def pictures(self, channel: int, count: int = 4) -> Tensor:
         """The photos in which a concept is most relevant, cropped to it: (count, 3, S, S)."""
-        best = self.encodings[:, 1, channel].topk(min(count, len(self.samples))).indices
+        best = self.encoded[0][:, 1, channel].topk(min(count, len(self.samples))).indices
         images = torch.stack([self.samples[i].view(self.clf.geometry).image for i in best])
         size, crops = images.shape[-1], []
         side = size * 2 // 5

@@ -31,8 +31,9 @@ def choose_target(
     if references is None:
         raise CfxError("A near miss is found among reference photos: give data.")
     row = ["activation", "attribution"].index(kind)
-    encoding = references.relevance.encodings(image[None])[0, row]
-    return near_miss(encoding, source, references.encodings[:, row], references.predictions)
+    own, _ = references.relevance.encode(image[None])
+    encodings, predictions = references.encoded
+    return near_miss(own[0, row], source, encodings[:, row], predictions)
 
 
 def near_miss(encoding: Tensor, source: int, encodings: Tensor, predictions: Tensor) -> int:

@@ -41,7 +41,7 @@ def load_classifier(
 ) -> Classifier:
     """Load a classifier and split it into features and head.
 
-    `model` is a timm name, `torchvision/NAME`, a transformers name, a folder written by
+    `model` is a timm name, `torchvision/NAME`, a transformers name or folder, a folder written by
     `Classifier.save`, or a module. A module is copied, so the caller's is never changed.
     `checkpoint` holds weights to use in place of the pretrained ones. `split` names the layer
     whose output is the grid of cells; `geometry`, `mean` and `std` are the preprocessing.
@@ -56,6 +56,8 @@ def load_classifier(
     elif (folder := Path(model).expanduser()).joinpath(CARD).exists():
         settings = _read_card(folder)
         network, _ = _build(settings["name"], state or read_checkpoint(folder / WEIGHTS))
+    elif (folder / "preprocessor_config.json").exists():
+        network, settings = _build_from_transformers(str(folder.resolve()), state)
     elif isinstance(model, Path) or model.startswith((".", "/", "~")) or folder.is_file():
         raise CfxError(
             f"{model} is not a saved classifier (no {CARD} in it). For a file of weights, "
@@ -169,6 +171,7 @@ def _build_from_transformers(name: str, state: dict[str, Tensor] | None) -> tupl
     if state is None:
         settings["classes"] = [model.config.id2label[i] for i in range(model.config.num_labels)]
     else:
+        state = {f"model.{key.removeprefix('model.')}": value for key, value in state.items()}
         if (weight := state.get("model.classifier.weight")) is not None:
             model.classifier = nn.Linear(weight.shape[1], len(weight))
         _load(network, state, name)

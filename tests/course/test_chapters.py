@@ -17,7 +17,7 @@ from cfxlib.course.tables import write_csv
 
 ROOT = Path(__file__).parents[2]
 CHAPTERS = [Chapter(path) for path in sorted(ROOT.glob("chapters/*.py"))]
-each_chapter = pytest.mark.parametrize("chapter", CHAPTERS[::-1], ids=lambda one: one.path.stem)
+each_chapter = pytest.mark.parametrize("chapter", CHAPTERS, ids=lambda chapter: chapter.path.stem)
 TINY = """# %% [markdown]
 # # Tiny
 

@@ -88,10 +88,10 @@ def test_lrp_conserves_the_logit(images, name):
         Relevance(clf, "layer4.0" if name == "resnet18" else ""),
         float(clf(image).max()),
     )
-    assert relevance.encodings(image)[0, 1].sum() == pytest.approx(logit, rel=0.05)
+    assert relevance.encode(image)[0][0, 1].sum() == pytest.approx(logit, rel=0.05)
     assert relevance.heatmaps(image).sum() == pytest.approx(logit, rel=0.05)
-    concept = int(relevance.encodings(image)[0, 1].argmax())
-    share = float(relevance.encodings(image)[0, 1, concept])
+    concept = int(relevance.encode(image)[0][0, 1].argmax())
+    share = float(relevance.encode(image)[0][0, 1, concept])
     assert relevance.heatmaps(image, concept).sum() == pytest.approx(share, rel=0.05)
 
 

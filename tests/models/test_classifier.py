@@ -2,6 +2,7 @@ import pytest
 import timm
 import torch
 import torchvision
+import transformers
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
@@ -61,6 +62,22 @@ def test_other_architectures_load_from_a_checkpoint_and_split(tmp_path, birds, n
     edited = cells[:1].clone()
     edited[..., 1, 1] = cells[1, :, 2, 2]
     assert not torch.equal(clf.head(edited), clf.head(cells[:1]))
+
+
+def test_a_transformers_folder_loads_with_its_classes_and_survives_saving(tmp_path, images):
+    sizes = {"embedding_size": 8, "hidden_sizes": [8, 8], "depths": [1, 1]}
+    config = transformers.ResNetConfig(**sizes, id2label={0: "cat", 1: "dog"})
+    network = transformers.ResNetForImageClassification(config).eval()
+    network.save_pretrained(tmp_path / "own")
+    transformers.ViTImageProcessor(image_mean=[0] * 3, image_std=[1] * 3).save_pretrained(
+        tmp_path / "own"
+    )
+    clf = load_classifier(tmp_path / "own", device="cpu")
+    assert clf.classes == ("cat", "dog")
+    saved = load_classifier(clf.save(tmp_path / "saved"), device="cpu")
+    weights = tmp_path / "own/model.safetensors"
+    for one in (clf, saved, load_classifier(tmp_path / "own", checkpoint=weights, device="cpu")):
+        assert torch.allclose(one(images), network(images).logits, atol=1e-5)
 
 
 def test_a_split_with_a_path_around_it_is_refused_with_those_that_work():
