@@ -1,5 +1,6 @@
 """CoLa-DCE's concepts: channels of one layer, to which the classifier's gradient is confined."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from cfxlib.errors import CfxError, unknown
 from cfxlib.models.classifier import Classifier
+from cfxlib.models.split import as_cells
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +58,11 @@ def run_through(network: nn.Module, layer: str, inputs: Tensor) -> tuple[Tensor,
 
 
 def as_maps(output: Tensor) -> Tensor:
-    """A view (N, C, h, w) of a layer's output. A transformer's concepts are in its class token."""
+    """A view (N, C, h, w) of a layer's output, or of its class token if it has one."""
     if output.ndim == 4:
-        return output
+        return as_cells(output)
+    if output.ndim == 3 and (side := math.isqrt(output.shape[1])) ** 2 == output.shape[1]:
+        return output.mT.unflatten(2, (side, side))
     return (output[:, 0] if output.ndim == 3 else output)[..., None, None]
 
 

@@ -112,14 +112,14 @@ def _working_splits(
 def _is_grid(output: object) -> bool:
     if not isinstance(output, Tensor) or output.ndim not in (3, 4):
         return False
-    return min(_as_cells(output).shape[2:]) > 1
+    return min(as_cells(output).shape[2:]) > 1
 
 
 def _is_channels_last(output: Tensor) -> bool:
     return output.ndim == 4 and output.shape[1] == output.shape[2] != output.shape[3]
 
 
-def _as_cells(output: Tensor) -> Tensor:
+def as_cells(output: Tensor) -> Tensor:
     """A layer's output as (N, C, h, w). Every patch token carries a copy of the class tokens."""
     if output.ndim == 4:
         return output.permute(0, 3, 1, 2) if _is_channels_last(output) else output
@@ -145,7 +145,7 @@ class _Trunk(nn.Module):
             try:
                 self.network(images)
             except _Reached as reached:
-                return _as_cells(reached.args[0])
+                return as_cells(reached.args[0])
         raise CfxError(f"The network did not run its layer {self.layer!r}.")
 
 

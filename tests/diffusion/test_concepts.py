@@ -71,6 +71,20 @@ def test_selection_and_spatial_masks_by_hand():
         select_concepts(clf, image, target, channels=[3])
 
 
+@pytest.mark.parametrize("shape", [(2, 2, 3), (4, 3)], ids=["channels last", "tokens"])
+def test_concepts_are_channels_in_any_layout(shape):
+    class Layout(nn.Module):
+        def forward(self, maps):
+            return maps.permute(0, 2, 3, 1).reshape(-1, *shape)
+
+    network = nn.Sequential(nn.AvgPool2d(2), Layout(), nn.Flatten(), nn.Linear(12, 2))
+    network[3].weight.data[1] = torch.tensor([0.0, 0, 1, 0, -2, 1, 0, -2, 1, 0, -2, 1])
+    clf = cfxlib.load_classifier(network, split="0", geometry=Geometry(4, 4), device="cpu")
+    concepts = select_concepts(clf, torch.rand(1, 3, 4, 4), torch.tensor([1]), 2, 0.4, "1")
+    assert (concepts.channels.tolist(), concepts.gradients.tolist()) == ([[1, 2]], [[-6, 4]])
+    assert concepts.places[0, 0].tolist() == [[0, 1], [1, 1]]
+
+
 @pytest.mark.parametrize("name", ["resnet18", "vgg11"])
 def test_lrp_conserves_the_logit(images, name):
     torch.manual_seed(0)
