@@ -16,7 +16,15 @@ settings.load_profile("seeded")
 
 # Chapter 1 fills the cache while other tests run. Short tests then even out the two processes,
 # and the book needs every chapter.
-ORDER = ("papermill[01", "tests/d", "tests/evaluation", "papermill[", "", "test_book.py")
+ORDER = (
+    "papermill[01",
+    "tests/d",
+    "tests/evaluation",
+    "papermill[05",
+    "papermill[",
+    "",
+    "test_book.py",
+)
 
 
 @pytest.hookimpl(tryfirst=True)
