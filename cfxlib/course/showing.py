@@ -81,6 +81,7 @@ def _caption(text: str) -> None:
 
 def curves(lines: pd.DataFrame, metrics: Sequence[str], label: str, log: bool = False) -> Figure:
     """A panel for each metric against the number that starts each row's name, with intervals."""
+    metrics = [m for m in metrics if m in set(lines["metric"])]  # a tiny run has no FID
     figure = styled_figure(9, 2.6)
     parts = lines["row"].str.partition(", ")
     lines = lines.assign(x=parts[0].astype(float), kind=parts[2].replace("", "plain"))

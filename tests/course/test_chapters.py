@@ -13,6 +13,7 @@ from cfxlib.cli import main
 from cfxlib.course import lab
 from cfxlib.course.chapters import Chapter
 from cfxlib.course.lab import Lab
+from cfxlib.course.showing import curves
 from cfxlib.course.tables import write_csv
 
 ROOT = Path(__file__).parents[2]
@@ -120,6 +121,11 @@ def test_chapters_share_a_run_until_its_settings_or_data_change(
     assert first == written() == written(max_edits=0) != written(max_edits=1)
     swatch("photos/red/0.png", "red")
     assert written() != first
+
+
+def test_a_metric_that_a_small_run_lacks_gets_no_panel():
+    lines = pd.DataFrame({"row": ["2", "20"], "metric": "l1", "value": 1, "low": 0, "high": 2})
+    assert [ax.get_ylabel() for ax in curves(lines, ["l1", "fid"], "k", log=True).axes] == ["L1"]
 
 
 def test_the_wheel_holds_the_course_and_the_models(tmp_path):
