@@ -1,6 +1,6 @@
 """What every data set gives: samples, each of which can be viewed through a geometry."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -32,6 +32,11 @@ class View:
     mask: Tensor | None = None  # (S, S) bool
     part_masks: dict[str, Tensor] = field(default_factory=dict)
     attributes: Attributes | None = None
+    source: Callable[[], Image.Image] | None = None
+
+    def photo(self) -> Image.Image:
+        """The whole photo at its own size, decoded anew."""
+        return self.source() if self.source else open_photo(self.image)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -58,6 +63,7 @@ class Sample:
             None if item.mask is None else geometry.mask(item.mask),
             {part: geometry.mask(mask) for part, mask in item.part_masks.items()},
             self.attributes,
+            lambda: self.load().photo,
         )
 
 

@@ -1,6 +1,7 @@
 """Decoding photos, and the one resize-and-crop that photos, keypoints and masks all share."""
 
 import glob
+from collections.abc import Sequence
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from cfxlib.errors import CfxError
 
@@ -149,9 +151,10 @@ def cell_cover(masks: Tensor, grid: tuple[int, int]) -> Tensor:
     return torch.nn.functional.adaptive_avg_pool2d(masks.float()[:, None], grid).flatten(1)
 
 
-def resized(images: Tensor, size: int) -> Tensor:
-    """A differentiable, anti-aliased resize of square (N, C, H, W) images."""
-    if images.shape[-1] == size:
+def resized(images: Tensor, size: int | Sequence[int]) -> Tensor:
+    """A differentiable, anti-aliased resize of (N, C, H, W) images to a side or to (h, w)."""
+    height, width = (size, size) if isinstance(size, int) else size
+    if images.shape[2:] == (height, width):
         return images
-    shrinks = size < images.shape[-1]
-    return torch.nn.functional.interpolate(images, size, mode="bilinear", antialias=shrinks)
+    shrinks = height < images.shape[2] or width < images.shape[3]
+    return interpolate(images, (height, width), mode="bilinear", antialias=shrinks)
