@@ -1,10 +1,11 @@
 """One face for the diffusion models: class-conditional UNets, DiT and Stable Diffusion."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,13 +16,14 @@ from cfxlib.cache import digest
 from cfxlib.data.photos import resized
 from cfxlib.device import pick_device
 from cfxlib.diffusion.autoencoder import DOWNSCALE, SmallAutoencoder
-from cfxlib.diffusion.settings import DiffusionSettings, diffusion_settings
-from cfxlib.diffusion.training import CARD, FORMAT
-from cfxlib.errors import CfxError
+from cfxlib.diffusion.training import CARD, Card
+from cfxlib.errors import CfxError, unknown
+from cfxlib.method import checked_settings
 from cfxlib.models.hub import fetching
 from cfxlib.words import plain_name
 
 TOYBIRDS = Path(__file__).parent / "toybirds"
+METHODS = {"ldce": "ldce", "cola-dce": "cola_dce", "quickpaint": "quickpaint"}
 PROMPT = "a photo of a {}."
 
 
@@ -44,23 +46,35 @@ class DiffusionModel:
                 network.to(self.device).eval().requires_grad_(False)
 
     @property
-    def size(self) -> int:
-        """The side of its images, in pixels."""
-        scale = 2 ** (len(self.vae.config.block_out_channels) - 1) if self.vae else 1
-        return self.denoiser.config.sample_size * (DOWNSCALE if self.small else scale)
+    def downscale(self) -> int:
+        """Pixels along one position of a latent."""
+        if self.vae is None:
+            return DOWNSCALE if self.small else 1
+        return 2 ** (len(self.vae.config.block_out_channels) - 1)
 
-    def settings(self, method: str = "cola-dce", **changes: Any) -> DiffusionSettings:
-        """The method's defaults for this kind of model, with `changes`: what `paint` takes."""
-        kind = "text" if self.text else "photos" if self.vae and self.small else ""
-        return diffusion_settings(method, kind, **changes)
+    @property
+    def size(self) -> int:
+        """The side of its images in pixels, as its configuration states it."""
+        return self.denoiser.config.sample_size * self.downscale
+
+    def settings(self, method: str = "cola-dce", **changes: Any) -> SimpleNamespace:
+        """A method's function with its settings, once `changes` are checked: what `paint` takes."""
+        if method not in METHODS:
+            raise unknown("diffusion method", method, METHODS)
+        function = getattr(import_module(f"cfxlib.diffusion.{METHODS[method]}"), METHODS[method])
+        return SimpleNamespace(method=function, **checked_settings(function, changes))
 
     @cached_property
     def key(self) -> str:
         return digest(self.denoiser, self.vae, self.small, self.scheduler.alphas_cumprod)
 
-    def encode(self, images: Tensor) -> Tensor:
-        """Latents of images (N, 3, S, S) in [0, 1], of any size."""
-        pixels = resized(images.to(self.device), self.size) * 2 - 1
+    def encode(self, images: Tensor, size: int | None = None) -> Tensor:
+        """Latents of images (N, 3, H, W) in [0, 1], resized to `size` or to the model's own."""
+        config = self.denoiser.config
+        stride = config.get("patch_size") or 2 ** (len(config.block_out_channels) - 1)
+        if size and size % (stride * self.downscale):
+            raise CfxError(f"size = {size}: it must be a multiple of {stride * self.downscale}.")
+        pixels = resized(images.to(self.device), size or self.size) * 2 - 1
         if self.vae is None:
             return pixels if self.small is None else self.small.encoder(pixels)
         mean, config = self.vae.encode(pixels).latent_dist.mean, self.vae.config
@@ -128,7 +142,8 @@ def load_diffusion(
     if isinstance(name, DiffusionModel):
         return name
     folder, where = TOYBIRDS if name == "toybirds" else Path(name).expanduser(), pick_device(device)
-    options: dict[str, Any] = {"use_safetensors": True, "torch_dtype": torch.float32}
+    # diffusers prefers safetensors, and reads `.bin` files as tensors only, never as code.
+    options: dict[str, Any] = {"torch_dtype": torch.float32}
     with fetching(name):
         if not (folder / CARD).exists():
             pipeline = DiffusionPipeline.from_pretrained(
@@ -145,12 +160,8 @@ def load_diffusion(
             return DiffusionModel(
                 str(name), denoiser, scheduler, where, parts.get("vae"), text=text
             )
-        card = json.loads((folder / CARD).read_text(encoding="utf-8-sig"))
-        if card["format"] > FORMAT:
-            raise CfxError(
-                f"{name} was saved by a newer cfxlib (format {card['format']}): upgrade."
-            )
-        vae = card["recipe"]["autoencoder"]
+        card = Card.read(folder)
+        vae = card.recipe.autoencoder
         return DiffusionModel(
             str(name),
             UNet2DModel.from_pretrained(folder / "unet", **options),
@@ -159,5 +170,5 @@ def load_diffusion(
             vae
             and AutoencoderKL.from_pretrained(vae, **options).to(memory_format=torch.channels_last),
             SmallAutoencoder.from_pretrained(folder / "autoencoder", **options),
-            classes=tuple(card["classes"]),
+            classes=card.classes,
         )

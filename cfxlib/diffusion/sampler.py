@@ -1,46 +1,129 @@
-"""The one guided sampler. CoLa-DCE is LDCE with a mask on the classifier's gradient."""
+"""The one sampler: noise a photo, then denoise it while a guidance rule pushes."""
 
-import math
-import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
+from time import perf_counter
+from types import SimpleNamespace
+from typing import Any, Literal, TypedDict, Unpack
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
-from torch.nn.functional import cosine_similarity
 
 from cfxlib.cache import progress
-from cfxlib.data.photos import check_images
+from cfxlib.concepts.channels import log_odds
+from cfxlib.concepts.tracing import Concepts
+from cfxlib.data.photos import check_images, resized
 from cfxlib.device import half_precision
-from cfxlib.diffusion.concepts import Concepts, class_gradient, select_concepts
 from cfxlib.diffusion.model import DiffusionModel
-from cfxlib.diffusion.rendering import jittered, object_region, renderer
-from cfxlib.diffusion.settings import DiffusionSettings
+from cfxlib.errors import unknown
+from cfxlib.method import Change, Share
 from cfxlib.models.classifier import Classifier
 
-Predictor = Callable[[Tensor, int], Tensor]  # the noise in these latents at this time
+FRAMES = 16  # guesses that are kept of a long run
 
-NOT_FLIPPED = "the class did not change to the target"
+
+class Sampling(TypedDict, total=False):
+    size: PositiveInt  # the side at which the model paints, in pixels; by default its own
+    steps: PositiveInt  # of DDIM
+    signal: Share  # the cumulative alpha to start from: lower forgets more of the photo
+    start: Literal["noise", "inversion"]  # add random noise, or run DDIM backwards
+    through_denoiser: bool  # false takes its prediction for a constant in the gradient
+    half_precision: bool  # for the classifier's gradient, where the hardware has bfloat16
+    small_decoder: bool  # the distilled one, if the model has one
+    keep_detail: bool  # add the change to the photo, so the autoencoder blurs nothing
+
+
+FAST: dict[str, Any] = {"steps": 16, "signal": 0.4, "start": "inversion", "through_denoiser": False}
+FAST |= {"half_precision": True, "small_decoder": True, "keep_detail": True}
 
 
 @dataclass(frozen=True, eq=False)
-class Painted:
-    """A batch of counterfactuals, on the CPU."""
+class Step:
+    """What a guidance rule is told. It returns what to add to the denoiser's guess of the noise."""
 
-    originals: Tensor  # (N, 3, S, S)
-    images: Tensor  # (N, 3, S, S), in the 256 levels that a PNG holds
-    targets: Tensor  # (N,)
-    before: Tensor  # (N, classes) probabilities
-    after: Tensor
-    concepts: Concepts | None
-    frames: list[tuple[Tensor, Tensor]]  # each step's guess, and the target's probability
-    seconds: float
+    number: int  #: From 0.
+    time: int  #: It falls to 0.
+    left: float  #: The share of the steps that is still to come.
+    latents: Tensor  #: (1, C, h, w), noisy.
+    delta: Tensor  #: The noise that the denoiser sees with the target, minus that with no class.
+    photo: Tensor  #: (1, 3, H, W), unchanged.
+    guess: Tensor  #: (1, 3, H, W): the finished picture, as this step foresees it.
+    log_odds: Callable[[Tensor], Tensor]  #: The classifier's, for the target in such a picture.
 
-    @property
-    def flipped(self) -> Tensor:
-        return self.after.argmax(1) == self.targets
+    def gradient(self, score: Tensor) -> Tensor:
+        """The gradient in the latents of a number that was computed from `guess`."""
+        return torch.autograd.grad(score, self.latents, retain_graph=True)[0]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Painting(Change):
+    """A painted picture."""
+
+    frames: Tensor  #: (T, 3, H, W): guesses on the way.
+    concepts: Concepts | None = None  #: Those that the push passed through.
+
+    def record(self) -> dict[str, Any]:
+        return self.concepts.record() if self.concepts else {}
+
+
+@torch.no_grad()
+def guide(
+    clf: Classifier,
+    photo: Tensor,
+    target: int,
+    rule: Callable[[Step], Tensor],
+    *,
+    diffusion: DiffusionModel,
+    seed: int = 0,
+    limit: Callable[[Tensor], Tensor] = lambda change: change,
+    **sampling: Unpack[Sampling],
+) -> Painting:
+    """Paint `photo` (3, H, W) anew, adding `rule(step)` to the noise that each step removes.
+
+    `limit` may cut down the change (1, 3, H, W) in the pixels before the classifier sees it.
+    """
+    for name in sampling.keys() - Sampling.__annotations__:
+        raise unknown("setting", name, Sampling.__annotations__)
+    how = SimpleNamespace(**{"size": diffusion.size} | FAST | sampling)
+    check_images(image := photo[None].to(diffusion.device))
+    no_class, wanted = (diffusion.conditions(clf.classes, [label]) for label in (None, target))
+    original, times = diffusion.encode(image, how.size), timesteps(diffusion, how.signal, how.steps)
+    frames = []
+
+    def decode(latents: Tensor) -> Tensor:
+        return resized(diffusion.decode(latents, how.small_decoder), image.shape[2:])
+
+    unchanged = decode(original) if how.keep_detail else image
+
+    def render(latents: Tensor) -> Tensor:
+        return (image + limit(decode(latents) - unchanged)).clamp(0, 1)
+
+    def odds(picture: Tensor) -> Tensor:
+        with half_precision(clf.device) if how.half_precision else nullcontext():
+            return log_odds(clf(picture).float(), target)[0]
+
+    def guided_noise(latents: Tensor, now: int) -> Tensor:
+        latents, number = latents.detach().requires_grad_(), times.index(now)
+        with torch.set_grad_enabled(how.through_denoiser):
+            free = diffusion.noise(latents, now, no_class)
+        delta, left = diffusion.noise(latents, now, wanted) - free, now / max(1, times[0])
+        with torch.enable_grad():
+            guess = render(clean_estimate(diffusion, latents, free, now))
+            push = rule(Step(number, now, left, latents, delta, image, guess, odds))
+        if number % max(1, how.steps // FRAMES) == 0:
+            frames.append(guess[0].detach().cpu())
+        return free + push
+
+    if how.start == "inversion":
+        noisy = ddim(diffusion, original, times[::-1], lambda z, t: diffusion.noise(z, t, no_class))
+    else:
+        noise = seeded_noise(original.shape, seed).to(original)
+        noisy = with_noise(diffusion, original, noise, times[0])
+    result = render(ddim(diffusion, noisy, times, guided_noise))[0].mul(255).round() / 255
+    return Painting(image=result.cpu(), settings=vars(how), frames=torch.stack(frames))
 
 
 def timesteps(model: DiffusionModel, signal: float, steps: int) -> list[int]:
@@ -51,60 +134,48 @@ def timesteps(model: DiffusionModel, signal: float, steps: int) -> list[int]:
     return [*sorted(times, reverse=True), -1]
 
 
+@torch.no_grad()
+def ddim(
+    model: DiffusionModel, latents: Tensor, times: list[int], noise: Callable[[Tensor, int], Tensor]
+) -> Tensor:
+    """Deterministic DDIM along `times`: falling times denoise, rising ones invert."""
+    for now, then in progress(list(pairwise(times)), "denoising"):
+        seen = noise(latents, max(now, 0))
+        latents = with_noise(model, clean_estimate(model, latents, seen, now), seen, then)
+    return latents
+
+
 def clean_estimate(model: DiffusionModel, latents: Tensor, noise: Tensor, time: int) -> Tensor:
-    signal, config = model.signal(time), model.scheduler.config
+    signal, bound = model.signal(time), model.scheduler.config.clip_sample_range
     clean = (latents - (1 - signal) ** 0.5 * noise) / signal**0.5
-    return (
-        clean.clamp(-config.clip_sample_range, config.clip_sample_range)
-        if config.clip_sample
-        else clean
-    )
+    return clean.clamp(-bound, bound) if model.scheduler.config.clip_sample else clean
 
 
 def with_noise(model: DiffusionModel, clean: Tensor, noise: Tensor, time: int) -> Tensor:
     return model.signal(time) ** 0.5 * clean + (1 - model.signal(time)) ** 0.5 * noise
 
 
-@torch.no_grad()
-def ddim(
-    model: DiffusionModel, latents: Tensor, times: Sequence[int], predict: Predictor
-) -> Tensor:
-    """Deterministic DDIM along `times`: falling times denoise, rising ones invert."""
-    for now, then in progress(list(pairwise(times)), "denoising"):
-        noise = predict(latents, max(now, 0))
-        latents = with_noise(model, clean_estimate(model, latents, noise, now), noise, then)
-    return latents
+def seeded_noise(shape: Sequence[int], seed: int) -> Tensor:
+    """Drawn on the CPU, so that every device gets the same."""
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def consensus(push: Tensor, delta: Tensor, angle: float) -> Tensor:
-    """Zero `push` at each position where its angle to `delta`, across channels, is too wide."""
-    # Gradients can be too small for `cosine_similarity`'s epsilon.
-    agrees = cosine_similarity(unit(push), unit(delta), dim=1) >= math.cos(math.radians(angle))
-    return push if angle >= 180 else push * agrees[:, None]
+@dataclass(frozen=True, eq=False)
+class Painted:
+    """A batch of paintings, on the CPU."""
 
+    originals: Tensor  #: (N, 3, H, W)
+    images: Tensor  #: (N, 3, H, W), in the 256 levels that a PNG holds.
+    targets: Tensor  #: (N,)
+    before: Tensor  #: (N, classes) probabilities.
+    after: Tensor  #: The same for `images`.
+    concepts: list[Concepts]  #: Each image's, if the method names any.
+    frames: list[tuple[Tensor, Tensor]]  #: Guesses (N, 3, H, W), and the targets' probabilities.
+    seconds: float  #: For the whole batch.
 
-def focused(push: Tensor, delta: Tensor, focus: float, lean: float) -> Tensor:
-    """`push`, stronger where `delta` is, and closer to its projection on `delta` by `lean`."""
-    delta = unit(delta)
-    strength = delta.norm(dim=1, keepdim=True)
-    direction = delta / strength.clamp(min=1e-30)
-    along = (push * direction).sum(1, keepdim=True) * direction
-    return push.lerp(along, lean) * strength**focus
-
-
-def norm(batch: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(batch, dim=(1, 2, 3), keepdim=True)
-
-
-def unit(batch: Tensor) -> Tensor:
-    return batch / norm(batch).clamp(min=1e-30)
-
-
-def seeded_noise(shape: Sequence[int], seeds: Sequence[int]) -> Tensor:
-    """One draw for each seed, so that an image's result does not depend on its batch."""
-    return torch.stack(
-        [torch.randn(*shape, generator=torch.Generator().manual_seed(s)) for s in seeds]
-    )
+    @property
+    def flipped(self) -> Tensor:
+        return self.after.argmax(1) == self.targets
 
 
 @torch.no_grad()
@@ -113,87 +184,21 @@ def paint(
     clf: Classifier,
     images: Tensor,
     targets: Sequence[int],
-    settings: DiffusionSettings,
+    settings: SimpleNamespace,
     seeds: Sequence[int] | None = None,
     keep_frames: bool = False,
 ) -> Painted:
-    """Change `images` (N, 3, S, S) in [0, 1] until the classifier sees the `targets`."""
-    check_images(images)
-    no_class = model.conditions(clf.classes, [None] * len(images))
-    wanted = model.conditions(clf.classes, list(targets)) if settings.scale else no_class
-    images, labels = images.to(model.device), torch.tensor(targets, device=clf.device)
-    region = object_region(images) if settings.keep_background else 1
-    seeds = seeds or range(len(images))
-
-    started = time.perf_counter()
-    concepts = None
-    frames: list[tuple[Tensor, Tensor]] = []
-    if settings.k or settings.concepts:
-        choice = (settings.k, settings.spatial, settings.layer, settings.concepts)
-        concepts = select_concepts(clf, images, labels, *choice)
-    original = model.encode(images)
-    render = renderer(model, images, original, region, settings)
-    times = timesteps(model, settings.signal, settings.steps)
-    moves = settings.jitter * (seeded_noise((len(times), 4), seeds) / 2**0.5).erf()  # uniform
-
-    def guided(latents: Tensor, now: int) -> Tensor:
-        if not settings.scale:
-            return model.noise(latents, now, no_class)
-        left = now / max(1, times[0])  # the share of the steps that is still to come
-        latents = latents.detach().requires_grad_()
-        with torch.set_grad_enabled(settings.through_denoiser):
-            free = model.noise(latents, now, no_class)
-        with torch.enable_grad():
-            seen = guess = render(clean_estimate(model, latents, free, now))
-            if settings.jitter:  # it dies down, so that the picture itself flips in the end
-                seen = jittered(guess, moves[:, times.index(now)] * min(1, 8 * left))
-        with half_precision(clf.device) if settings.half_precision else nullcontext():
-            limits = concepts if now >= settings.lift_below else None
-            in_pixels, probability = class_gradient(clf, seen, labels, limits)
-        towards = torch.autograd.grad(seen, latents, in_pixels, retain_graph=True)[0]
-        delta = model.noise(latents, now, wanted) - free
-        # The denoiser's say fades, so that the last steps are the classifier's alone.
-        say = min(1.0, left / settings.fade)
-        agreed = consensus(-towards, delta, settings.angle + (1 - say) * settings.widen)
-        agreed = focused(agreed, delta, say * settings.focus, say * settings.lean)
-        push = settings.class_weight * unit(agreed)
-        if settings.distance_weight:
-            away = torch.autograd.grad(guess, latents, (guess - images).sign())[0]
-            push += settings.distance_weight * unit(away)
-        if keep_frames:
-            frames.append((guess.detach().cpu(), probability.cpu()))
-        return free + settings.scale * norm(delta) * push
-
-    if settings.start == "inversion":
-        noisy = ddim(model, original, times[::-1], lambda z, now: model.noise(z, now, no_class))
-    else:
-        noise = seeded_noise(original.shape[1:], seeds)
-        noisy = with_noise(model, original, noise.to(original), times[0])
-    result = render(ddim(model, noisy, times, guided)).mul(255).round() / 255
-    before, after = (clf(batch).softmax(1).cpu() for batch in (images, result))
-    seconds = time.perf_counter() - started
-    return Painted(
-        images.cpu(), result.cpu(), labels.cpu(), before, after, concepts, frames, seconds
-    )
-
-
-@torch.no_grad()
-def generate(
-    model: DiffusionModel,
-    labels: Sequence[int],
-    steps: int = 30,
-    guidance: float = 3.0,
-    seed: int = 0,
-) -> Tensor:
-    """New images of a trained model's own classes, by classifier-free guidance from pure noise."""
-    wanted, no_class = (model.conditions(model.classes, c) for c in (labels, [None] * len(labels)))
-
-    def predict(latents: Tensor, now: int) -> Tensor:
-        return model.noise(latents, now, no_class).lerp(model.noise(latents, now, wanted), guidance)
-
-    config = model.denoiser.config
-    shape = (config.in_channels, config.sample_size, config.sample_size)
-    noise = seeded_noise(shape, range(seed, seed + len(labels))).to(model.device)
-    return (
-        model.decode(ddim(model, noise, timesteps(model, 0.004, steps), predict)).clamp(0, 1).cpu()
-    )
+    """Change each of `images` (N, 3, H, W) towards its target, as `model.settings(...)` says."""
+    check_images(images := images.cpu())
+    changes, started, labels = vars(settings).copy(), perf_counter(), torch.as_tensor(targets)
+    method = changes.pop("method")
+    made = [
+        method(clf, image, images[:0], int(target), diffusion=model, seed=seed, **changes)
+        for image, target, seed in zip(images, labels, seeds or range(len(images)), strict=True)
+    ]
+    seconds, results = perf_counter() - started, torch.stack([one.image for one in made])
+    guesses = torch.stack([one.frames for one in made], 1) if keep_frames else ()
+    before, after, *rest = (clf(batch).softmax(1).cpu() for batch in (images, results, *guesses))
+    frames = [(g, p[range(len(p)), labels]) for g, p in zip(guesses, rest, strict=True)]
+    concepts = [one.concepts for one in made if one.concepts]
+    return Painted(images, results, labels, before, after, concepts, frames, seconds)

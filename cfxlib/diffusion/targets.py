@@ -4,11 +4,11 @@ import random
 from functools import cache
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
+from cfxlib.concepts.relevance import References
 from cfxlib.data.dataset import Dataset
-from cfxlib.diffusion.relevance import References
+from cfxlib.diffusion.cola_dce import near_miss
 from cfxlib.errors import CfxError
 from cfxlib.models.classifier import Classifier
 
@@ -19,29 +19,21 @@ NEIGHBOURS = 4
 def choose_target(
     kind: str,
     clf: Classifier,
-    image: Tensor,
+    photo: Tensor,
     references: References | None,
     data: Dataset | None,
     seed: int,
 ) -> int:
-    """The target for one image (3, S, S), by `"wordnet"`, `"activation"` or `"attribution"`."""
-    source = int(clf(image[None]).argmax())
+    """The target for one photo (3, H, W), by `"wordnet"`, `"activation"` or `"attribution"`."""
+    source = int(clf(photo[None]).argmax())
     if kind == "wordnet":
         return random.Random(seed).choice(neighbours(clf, data, source))
     if references is None:
         raise CfxError("A near miss is found among reference photos: give data.")
     row = ["activation", "attribution"].index(kind)
-    own, _ = references.relevance.encode(image[None])
+    own, _ = references.relevance.encode(photo[None])
     encodings, predictions = references.encoded
     return near_miss(own[0, row], source, encodings[:, row], predictions)
-
-
-def near_miss(encoding: Tensor, source: int, encodings: Tensor, predictions: Tensor) -> int:
-    """CoLa-DCE's Eq. 1: the prediction for the nearest reference that is predicted otherwise."""
-    if (predictions == source).all():
-        raise CfxError("A near miss needs reference photos that are predicted as another class.")
-    distances = (encodings - encoding).norm(dim=1).masked_fill(predictions == source, torch.inf)
-    return int(predictions[distances.argmin()])
 
 
 def neighbours(clf: Classifier, data: Dataset | None, source: int) -> list[int]:

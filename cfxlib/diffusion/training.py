@@ -1,12 +1,12 @@
 """Training a small class-conditional latent diffusion model on any labelled data set."""
 
-import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from diffusers import AutoencoderKL, DDIMScheduler, UNet2DModel
+from pydantic import BaseModel, ValidationError
 from torch import Tensor
 from torch.nn.functional import l1_loss, mse_loss
 
@@ -15,7 +15,7 @@ from cfxlib.data.dataset import Dataset
 from cfxlib.data.photos import Geometry
 from cfxlib.device import half_precision, pick_device
 from cfxlib.diffusion.autoencoder import DOWNSCALE, SmallAutoencoder
-from cfxlib.diffusion.optimise import optimise
+from cfxlib.diffusion.optimiser import optimise
 from cfxlib.errors import CfxError
 
 CARD = "cfxlib.json"
@@ -37,6 +37,25 @@ class Recipe:
 
 
 TOYBIRDS_RECIPE = Recipe(size=96, autoencoder=None, autoencoder_steps=6000, steps=6000)
+
+
+class Card(BaseModel):
+    """What a trained model's folder says about it."""
+
+    format: int
+    data: str
+    classes: tuple[str, ...]
+    recipe: Recipe
+
+    @staticmethod
+    def read(folder: Path) -> "Card":
+        try:
+            card = Card.model_validate_json((folder / CARD).read_text(encoding="utf-8-sig"))
+        except ValidationError as error:
+            raise CfxError(f"{folder / CARD} is damaged: {error.errors()[0]['msg']}.") from None
+        if card.format > FORMAT:
+            raise CfxError(f"{folder} was saved by a newer cfxlib (format {card.format}): upgrade.")
+        return card
 
 
 def train_diffusion(
@@ -61,7 +80,7 @@ def train_diffusion(
 
     latents = None
     if recipe.autoencoder is not None:
-        vae = AutoencoderKL.from_pretrained(recipe.autoencoder, use_safetensors=True).to(where)
+        vae = AutoencoderKL.from_pretrained(recipe.autoencoder).to(where)
         vae.to(memory_format=torch.channels_last)
         scale = vae.config.scaling_factor
         latents = _encode(pixels, lambda x: vae.encode(x).latent_dist.mean * scale, vae, where)
@@ -92,9 +111,9 @@ def train_diffusion(
     for name, network in {"unet": denoiser, "autoencoder": small}.items():
         network.to(memory_format=torch.contiguous_format).half().save_pretrained(folder / name)
     scheduler.save_pretrained(folder / "scheduler")
-    card = {"format": FORMAT, "data": data.name, "classes": data.classes, "recipe": asdict(recipe)}
+    card = Card(format=FORMAT, data=data.name, classes=data.classes, recipe=recipe)
     with atomic(folder / CARD) as draft:
-        draft.write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
+        draft.write_text(card.model_dump_json(indent=2) + "\n", encoding="utf-8")
     return folder
 
 

@@ -8,9 +8,9 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from cfxlib.concepts.channels import as_maps, concept_layer, masked, watching
 from cfxlib.data.dataset import Sample
 from cfxlib.data.photos import resized
-from cfxlib.diffusion.concepts import as_maps, concept_layer, masked, run_through
 from cfxlib.models.classifier import Classifier
 from cfxlib.models.fitting import per_sample
 
@@ -53,7 +53,9 @@ class Relevance:
         """The layer's activation, the relevance there or in the pixels, and the class explained."""
         with self._rules() as network, torch.enable_grad():
             inputs = self.clf.normalise(images).requires_grad_()
-            output, logits = run_through(network, self.layer, inputs)
+            with watching(network, self.layer) as seen:
+                logits = network(inputs)
+            [output] = seen
             top = nn.functional.one_hot(logits.argmax(1), logits.shape[1]).to(logits)
             start, where = (top * logits.detach() if self.is_lrp else top), logits
             if channel is not None:
@@ -95,13 +97,15 @@ class References:
         """The photos in which a concept is most relevant, cropped to it: (count, 3, S, S)."""
         best = self.encoded[0][:, 1, channel].topk(min(count, len(self.samples))).indices
         images = torch.stack([self.samples[i].view(self.clf.geometry).image for i in best])
-        size, crops = images.shape[-1], []
+        size, crops = min(images.shape[2:]), []
         side = size * 2 // 5
         heat = self.relevance.heatmaps(images, channel).clamp(min=0)[:, None]
         # A window smaller than the crop finds the peak, and so centres it.
         dense = nn.functional.avg_pool2d(heat, side // 2, 2)[:, 0]
         for image, density in zip(images, dense, strict=True):
             peak = torch.tensor(divmod(int(density.argmax()), density.shape[1])) * 2
-            top, left = (peak - side // 4).clamp(0, size - side).tolist()
+            top, left = (
+                (peak - side // 4).minimum(torch.tensor(image.shape[1:]) - side).clamp(0).tolist()
+            )
             crops.append(image[:, top : top + side, left : left + side])
         return resized(torch.stack(crops), size)

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import timm
 import torch
@@ -9,12 +7,14 @@ from torch import nn
 
 import cfxlib
 from cfxlib import Geometry
+from cfxlib.concepts.channels import concept_layer, layer_gradient, log_odds, watching
+from cfxlib.concepts.relevance import References, Relevance
+from cfxlib.concepts.tracing import trace_concepts
 from cfxlib.data.dataset import FileSample
-from cfxlib.diffusion.concepts import class_gradient, concept_layer, select_concepts
-from cfxlib.diffusion.relevance import References, Relevance
-from cfxlib.diffusion.targets import choose_target, near_miss, neighbours, path_length
+from cfxlib.diffusion.cola_dce import concept_mask, conditioned, select_concepts
+from cfxlib.plots.diffusion import painting_figure
 
-TARGET = torch.tensor([3])
+COLOURS = ((0.0, 0.0, 0.5), (0.6, 0.1, 0.0))
 LAYERS = {
     "resnet18": "layer4.1.conv1",
     "vgg16": "features.28",
@@ -41,20 +41,22 @@ def test_masks_neither_leak_nor_distort(request, birds, name):
     clf = request.getfixturevalue(name)
     image = birds.test[0].view(clf.geometry).image[None]
     assert concept_layer(clf) == LAYERS[name]
-    concepts = select_concepts(clf, image, TARGET, k=20)
-    assert concepts.mask.any((2, 3)).sum() == 20
+    slope = layer_gradient(clf, image[0], 3, LAYERS[name])
+    mask, leaf = concept_mask(slope, select_concepts(slope, 20), 0), image.clone().requires_grad_()
+    assert mask.any((1, 2)).sum() == 20
+    [plain] = torch.autograd.grad(clf(leaf).log_softmax(1)[0, 3], leaf)
 
     def gradient(mask):
-        return class_gradient(clf, image, TARGET, replace(concepts, mask=mask))[0].flatten()
+        with watching(clf.network, LAYERS[name]) as seen:
+            score = log_odds(clf(leaf), 3)[0]
+        return torch.autograd.grad(conditioned(score, seen[0], mask), leaf)[0]
 
-    leaf = image.clone().requires_grad_()
-    plain = torch.autograd.grad(clf(leaf).log_softmax(1)[0, 3], leaf)[0].flatten()
-    assert not gradient(concepts.mask & False).any()
-    assert gradient(concepts.mask).any()
-    assert torch.dist(*(g / g.norm() for g in (gradient(concepts.mask | True), plain))) < 1e-3
-    if name != "resnet18":  # nothing goes around these layers, so the concepts add up to it all
-        both = gradient(concepts.mask) + gradient(~concepts.mask)
-        assert torch.dist(both / both.norm(), plain / plain.norm()) < 1e-3
+    assert not gradient(mask & False).any()
+    through = gradient(mask)
+    both = through + gradient(~mask)
+    # Only in the ResNet does a path go around the layer; elsewhere the concepts add up to it all.
+    gap = torch.dist(both / both.norm(), plain / plain.norm())
+    assert through.any() and (gap > 0.1 if name == "resnet18" else gap < 1e-3)
 
 
 def test_selection_and_spatial_masks_by_hand():
@@ -62,13 +64,44 @@ def test_selection_and_spatial_masks_by_hand():
     # The gradient of class 1: 3 channels at 4 places, with sums of 1, -6 and 3.
     network[2].weight.data[1] = torch.tensor([9.0, -8, 0, 0, -4, -1, -1, 0, 1, 1, 0.7, 0.3])
     clf = cfxlib.load_classifier(network, geometry=Geometry(4, 4), device="cpu")
-    image, target = torch.rand(1, 3, 4, 4), torch.tensor([1])
-    concepts = select_concepts(clf, image, target, k=2, spatial=0.4)
-    assert (concepts.channels.tolist(), concepts.gradients.tolist()) == ([[1, 2]], [[-6, 3]])
-    assert concepts.mask.flatten().int().tolist() == [0, 0, 0, 0, 1, 0, 0, 0, 1, 1, 1, 0]
-    assert select_concepts(clf, image, target, channels=[0, 2]).channels.tolist() == [[2, 0]]
+    slope = layer_gradient(clf, torch.zeros(3, 4, 4), 1, "0")
+    assert select_concepts(slope, 2) == [1, 2]
+    mask = concept_mask(slope, [1, 2], 0.4)
+    assert mask.flatten().int().tolist() == [0, 0, 0, 0, 1, 0, 0, 0, 1, 1, 1, 0]
     with pytest.raises(cfxlib.CfxError, match="from 0 to 2"):
-        select_concepts(clf, image, target, channels=[3])
+        concept_mask(slope, [3], 0.4)
+
+
+@pytest.mark.parametrize("branches", [True, False], ids=["any batch", "batch size remembered"])
+def test_carried_shares_by_hand(colour_network, branches):
+    class Remembering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pool, self.last = colour_network[:2], colour_network[3]
+
+        def forward(self, images):
+            return self.last(self.pool(images).view(len(images), 3))
+
+    # The log odds of class 1 are red + 4 green - 2 blue, as the other two logits are constant.
+    colour_network[3].weight.data = torch.tensor([[0.0, 0, 0], [1, 4, -2], [0, 0, 0]])
+    network, layer = (colour_network, "0") if branches else (Remembering(), "pool.0")
+    clf = cfxlib.load_classifier(network, mean=(0, 0, 0), std=(1, 1, 1), device="cpu")
+    photo, changed = (torch.tensor(c)[:, None, None].repeat(1, 224, 224) for c in COLOURS)
+    traced = trace_concepts(clf, photo, changed, 1, k=2, layer=layer)
+    assert traced.channels.tolist() == [2, 0]  # green has the steepest gradient, but moved least
+    assert traced.shares.tolist() == pytest.approx([0.5, 0.3], abs=1e-3)
+    assert traced.record()["carried"] == pytest.approx(0.8, abs=1e-3)
+    assert traced.record()["concepts"][0]["gradient"] == pytest.approx(-2, abs=1e-3)
+    assert trace_concepts(clf, photo, changed, 1, 2, layer, [1, 0]).channels.tolist() == [0, 1]
+    assert trace_concepts(clf, photo, photo, 1, layer=layer).carried == 0
+
+
+def test_any_pair_of_pictures_gets_a_concept_figure(bird_clf, images):
+    target = int(bird_clf(images[1:2]).argmax())
+    traced = trace_concepts(bird_clf, images[0], images[1], target, k=512, layer="layer4.0")
+    assert traced.carried == pytest.approx(1, abs=1e-3)  # nothing goes around a whole block
+    figure = painting_figure(bird_clf, images[0], images[1], target, traced, shown=1)
+    assert f"of concept {int(traced.channels[0])}" in figure.axes[3].texts[0].get_text()
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 3), (4, 3)], ids=["channels last", "tokens"])
@@ -80,9 +113,9 @@ def test_concepts_are_channels_in_any_layout(shape):
     network = nn.Sequential(nn.AvgPool2d(2), Layout(), nn.Flatten(), nn.Linear(12, 2))
     network[3].weight.data[1] = torch.tensor([0.0, 0, 1, 0, -2, 1, 0, -2, 1, 0, -2, 1])
     clf = cfxlib.load_classifier(network, split="0", geometry=Geometry(4, 4), device="cpu")
-    concepts = select_concepts(clf, torch.rand(1, 3, 4, 4), torch.tensor([1]), 2, 0.4, "1")
-    assert (concepts.channels.tolist(), concepts.gradients.tolist()) == ([[1, 2]], [[-6, 4]])
-    assert concepts.places[0, 0].tolist() == [[0, 1], [1, 1]]
+    slope = layer_gradient(clf, torch.zeros(3, 4, 4), 1, "1")
+    assert slope.sum((1, 2)).tolist() == [0, -6, 4]
+    assert slope[1].tolist() == [[0, -2], [-2, -2]]
 
 
 @pytest.mark.parametrize("name", ["resnet18", "vgg11"])
@@ -107,28 +140,6 @@ def test_lrp_conserves_the_logit(images, name):
     concept = int(relevance.encode(image)[0][0, 1].argmax())
     share = float(relevance.encode(image)[0][0, 1, concept])
     assert relevance.heatmaps(image, concept).sum() == pytest.approx(share, rel=0.05)
-
-
-def test_near_miss_skips_the_own_class():
-    encodings, predictions = torch.tensor([[0.1], [5], [2], [-3]]), torch.tensor([7, 1, 2, 3])
-    assert near_miss(torch.zeros(1), 7, encodings, predictions) == 2
-
-
-def test_wordnet_neighbours(resnet18, bird_clf, birds):
-    assert path_length("n01530575", "n01531178") == 2  # brambling, finch, goldfinch
-    assert path_length("n02099601", "n02099712") == 2  # golden, retriever, Labrador
-    found = neighbours(resnet18, None, resnet18.class_index("golden retriever"))
-    assert len(found) == 4 and all("retriever" in resnet18.classes[label] for label in found)
-    assert neighbours(bird_clf, birds, 3) == [4, 5]
-
-
-@pytest.mark.parametrize("kind", ["activation", "attribution"])
-def test_the_near_miss_of_a_purplish_red_is_blue(colour_clf, swatch, kind):
-    colours = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (100, 0, 130)}
-    paths = {name: swatch(f"{name}.png", colour) for name, colour in colours.items()}
-    samples = [FileSample(name=name, label=0, train=True, path=p) for name, p in paths.items()]
-    image = colour_clf.geometry.image(swatch("query.png", (160, 0, 120)))
-    assert choose_target(kind, colour_clf, image, References(colour_clf, samples), None, 0) == 2
 
 
 def test_a_concepts_picture_is_cropped_to_its_evidence(colour_clf, swatch):

@@ -1,0 +1,1 @@
+"""Which of a classifier's channels carried a change, where, and what they look like."""
