@@ -14,6 +14,8 @@ from cfxlib.data.photos import resized
 from cfxlib.models.classifier import Classifier
 from cfxlib.models.fitting import per_sample
 
+CROP = 0.3  # the share of a photo's side that a reference shows: about one part
+
 
 class Relevance:
     """LRP for ResNets and VGGs. The rest, for which zennit has no rules: gradient x activation."""
@@ -47,33 +49,44 @@ class Relevance:
         with composite.context(self._network) as network:
             yield network
 
-    def _explain(
-        self, images: Tensor, channel: int | None, to_pixels: bool
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The layer's activation, the relevance there or in the pixels, and the class explained."""
+    @contextmanager
+    def _forward(self, images: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """The network's inputs, the layer's output and the logits, while the rules hold."""
         with self._rules() as network, torch.enable_grad():
             inputs = self.clf.normalise(images).requires_grad_()
             with watching(network, self.layer) as seen:
                 logits = network(inputs)
-            [output] = seen
-            top = nn.functional.one_hot(logits.argmax(1), logits.shape[1]).to(logits)
-            start, where = (top * logits.detach() if self.is_lrp else top), logits
-            if channel is not None:
-                only = torch.arange(as_maps(output).shape[1], device=output.device) == channel
-                at_layer = torch.autograd.grad(logits, output, start, retain_graph=True)[0]
-                start, where = masked(at_layer, only[:, None, None]), output
-            end = inputs if to_pixels else output
-            flow = torch.autograd.grad(where, end, start)[0]
-        return output.detach(), flow if self.is_lrp else flow * end.detach(), logits.argmax(1)
+            yield inputs, seen[0], logits
+
+    def _flow(self, source: Tensor, start: Tensor, end: Tensor) -> Tensor:
+        """The relevance that arrives at `end`, when `start` of it sets out from `source`."""
+        flow = torch.autograd.grad(source, end, start)[0]
+        return flow if self.is_lrp else flow * end.detach()
 
     def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Each concept's summed activation and relevance (N, 2, C), and the predicted classes."""
-        *both, predicted = self._explain(images, None, to_pixels=False)
+        with self._forward(images) as (_, output, logits):
+            top, predicted = logits.max(1)
+            start = top.detach() if self.is_lrp else torch.ones_like(top)
+            both = output.detach(), self._flow(top, start, output)
         return torch.stack([as_maps(maps).sum((2, 3)) for maps in both], 1).cpu(), predicted.cpu()
 
-    def heatmaps(self, images: Tensor, channel: int | None = None) -> Tensor:
-        """(N, S, S): the relevance that reaches each pixel, through one concept or through all."""
-        return self._explain(images, channel, to_pixels=True)[1].sum(1).cpu()
+    def heatmaps(self, images: Tensor, channel: int, contrast: bool = False) -> Tensor:
+        """(N, H, W): one concept's activation, traced back to the pixels.
+
+        With `contrast`, each of two images keeps only what it has more of than the other.
+        """
+        with self._forward(images) as (inputs, output, _):
+            only = torch.arange(as_maps(output).shape[1], device=output.device) == channel
+            start = masked(output.detach(), only[:, None, None])
+            start = start.clamp(min=0) if self.is_lrp else start  # a ReLU drops the rest
+            start = (start - start.flip(0)).clamp(min=0) if contrast else start
+            return self._flow(output, start, inputs).sum(1).cpu()
+
+    def where(self, pictures: Tensor, channel: int) -> tuple[int, Tensor]:
+        """Which of two pictures has more of a concept, and a map (H, W) of that surplus."""
+        heat = _smoothed(self.heatmaps(pictures, channel, contrast=True))
+        return (richer := int(heat.sum((1, 2)).argmax())), heat[richer]
 
 
 class References:
@@ -97,15 +110,19 @@ class References:
         """The photos in which a concept is most relevant, cropped to it: (count, 3, S, S)."""
         best = self.encoded[0][:, 1, channel].topk(min(count, len(self.samples))).indices
         images = torch.stack([self.samples[i].view(self.clf.geometry).image for i in best])
-        size, crops = min(images.shape[2:]), []
-        side = size * 2 // 5
-        heat = self.relevance.heatmaps(images, channel).clamp(min=0)[:, None]
-        # A window smaller than the crop finds the peak, and so centres it.
-        dense = nn.functional.avg_pool2d(heat, side // 2, 2)[:, 0]
-        for image, density in zip(images, dense, strict=True):
-            peak = torch.tensor(divmod(int(density.argmax()), density.shape[1])) * 2
-            top, left = (
-                (peak - side // 4).minimum(torch.tensor(image.shape[1:]) - side).clamp(0).tolist()
-            )
+        side, crops = int(min(images.shape[2:]) * CROP), []
+        for image, heat in zip(
+            images, _smoothed(self.relevance.heatmaps(images, channel)), strict=True
+        ):
+            peak = torch.tensor(divmod(int(heat.argmax()), heat.shape[1]))
+            top, left = (peak - side // 2).minimum(torch.tensor(heat.shape) - side).clamp(0)
             crops.append(image[:, top : top + side, left : left + side])
-        return resized(torch.stack(crops), size)
+        return resized(torch.stack(crops), min(images.shape[2:]))
+
+
+def _smoothed(heat: Tensor) -> Tensor:
+    """The positive part of maps (N, H, W), blurred so that a region outweighs a lone pixel."""
+    reach = min(heat.shape[1:]) // 50
+    for _ in range(2):
+        heat = nn.functional.avg_pool2d(heat, 2 * reach + 1, 1, reach)
+    return heat.clamp(min=0)

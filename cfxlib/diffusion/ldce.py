@@ -29,7 +29,7 @@ PAPER: dict[str, Any] = {"steps": 191, "signal": 0.26, "start": "noise", "throug
 PAPER |= {"half_precision": False, "small_decoder": False, "keep_detail": False}
 PAPER |= {"scale": 3.0, "class_weight": 2.3, "distance_weight": 0.3}
 PAPER_TEXT = {"signal": 0.45, "class_weight": 3.95, "distance_weight": 1.2, "angle": 50.0}
-FEWER_STEPS = FAST | {"class_weight": 7.0}
+SHORTCUTS = FAST | {"steps": 20, "class_weight": 7.0}  # few steps must each push harder
 
 
 def ldce(
@@ -91,7 +91,7 @@ def defaults(diffusion: DiffusionModel, sampler: Sampler) -> dict[str, Any]:
     """The paper's settings for this kind of model, with the shortcuts of the fast sampler."""
     angle = {"angle": suited_angle(diffusion.denoiser.config.in_channels)}
     paper = PAPER | (PAPER_TEXT if diffusion.text else angle)
-    return paper if sampler == "paper" else paper | FEWER_STEPS
+    return paper if sampler == "paper" else paper | SHORTCUTS
 
 
 def suited_angle(channels: int) -> float:

@@ -59,14 +59,14 @@ def concept_panel(
     axes = panel.subplots(len(shares), len(widths), width_ratios=widths, squeeze=False)
     relevance = Relevance(concepts.clf, concepts.layer)
     for rank, (bar, place, *examples) in enumerate(axes):
-        channel, is_more = int(concepts.channels[rank]), concepts.gradients[rank] > 0
+        channel = int(concepts.channels[rank])
+        richer, where = relevance.where(concepts.pictures, channel)
         bar.barh(0, shares[rank], 0.3, color=TARGET)
         bar.set(xlim=(0, max(0.01, shares[0])), ylim=(-1, 1))
-        bar.text(0, 0.3, f"{'more' if is_more else 'less'} of concept {channel}")
+        bar.text(0, 0.3, f"{('less', 'more')[richer]} of concept {channel}")
         bar.text(0, -0.3, f"{shares[rank]:.0%} of the gain", va="top")
         bar.set_axis_off()
-        where = relevance.heatmaps(concepts.pictures[1:], channel)[0]
-        picture(place, overlay(concepts.pictures[1], where))
+        picture(place, overlay(concepts.pictures[richer], where))
         if references is not None:
             picture(examples[0], torch.cat(list(references.pictures(channel)), 2))
     together = f"{len(concepts.channels)} concepts carried {concepts.carried:.0%}"

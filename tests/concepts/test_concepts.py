@@ -136,10 +136,19 @@ def test_lrp_conserves_the_logit(images, name):
         float(clf(image).max()),
     )
     assert relevance.encode(image)[0][0, 1].sum() == pytest.approx(logit, rel=0.05)
-    assert relevance.heatmaps(image).sum() == pytest.approx(logit, rel=0.05)
-    concept = int(relevance.encode(image)[0][0, 1].argmax())
-    share = float(relevance.encode(image)[0][0, 1, concept])
-    assert relevance.heatmaps(image, concept).sum() == pytest.approx(share, rel=0.05)
+    with torch.no_grad(), watching(clf.network, relevance.layer) as seen:
+        clf(image)
+    activations = seen[0][0].detach().clamp(min=0).sum((1, 2))
+    heat = relevance.heatmaps(image, int(activations.argmax()))
+    assert heat.sum() == pytest.approx(float(activations.max()), rel=0.05)
+
+
+def test_where_shows_the_surplus_in_the_picture_that_has_it(colour_clf):
+    pictures = torch.zeros(2, 3, 224, 224)
+    pictures[:, 1, :64, :64] = 1  # green that both have
+    pictures[0, 1, 160:192, 96:128] = 0.5
+    richer, heat = Relevance(colour_clf).where(pictures, 1)
+    assert richer == 0 and heat[176, 112] == heat.max() > 0 == heat[:100].max()
 
 
 def test_a_concepts_picture_is_cropped_to_its_evidence(colour_clf, swatch):
