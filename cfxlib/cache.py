@@ -1,10 +1,9 @@
 """Tensors on disk, keyed by everything that they were computed from."""
 
-import hashlib
 import os
-import uuid
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -12,10 +11,16 @@ from typing import TypeVar
 import platformdirs
 import safetensors.torch
 import torch
+from filelock import FileLock
 from torch import Tensor
 from tqdm import tqdm
 
+from cfxlib.files import atomic
+from cfxlib.hashing import agree, digest
+
 T = TypeVar("T")
+
+_seconds_filling = 0.0
 
 
 def cache_dir(*parts: str) -> Path:
@@ -24,31 +29,9 @@ def cache_dir(*parts: str) -> Path:
     return Path(root).expanduser().joinpath(*parts)
 
 
-def digest(*parts: object) -> str:
-    """A hash of tensors and networks by their content, and of anything else by its `repr`."""
-    state = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, torch.nn.Module):
-            state.update(digest(*part.state_dict().values()).encode())
-        elif isinstance(part, Tensor):
-            state.update(f"{part.dtype}{part.shape}".encode())
-            state.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-        else:
-            state.update(part if isinstance(part, bytes) else repr(part).encode())
-        state.update(b"\0")
-    return state.hexdigest()[:32]
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a draft to write, which becomes `path` only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def warm_clock() -> float:
+    """Seconds on a clock that stands still while the cache is filled."""
+    return time.perf_counter() - _seconds_filling
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
@@ -77,16 +60,19 @@ def cached_rows(
     batch_size: int = 8,
 ) -> Iterator[Tensor]:
     """Yield `compute`'s row for each item, on the CPU, computing only what is not on disk."""
+    global _seconds_filling
     for batch in batched(items, batch_size):
         paths = [cache_dir(kind, f"{digest(model_key, *key(item))}.safetensors") for item in batch]
         rows = {path: row for path in paths if (row := _read(path)) is not None}
         missing = {path: item for path, item in zip(paths, batch, strict=True) if path not in rows}
         if missing:
+            started = warm_clock()
             with torch.no_grad():
                 computed = compute(list(missing.values())).cpu().contiguous()
             for path, row in zip(missing, computed, strict=True):
                 rows[path] = row
                 save_tensors({digest(row): row}, path)
+            _seconds_filling = time.perf_counter() - started
         yield from (rows[path] for path in paths)
 
 
@@ -102,6 +88,32 @@ def cached_images(
         kind, model_key, images, lambda x: [x], lambda xs: compute(torch.stack(xs)), batch_size
     )
     return torch.stack(list(rows))
+
+
+def agreed(kind: str, key: str, compute: Callable[[], Tensor]) -> Tensor:
+    """A tensor that one process computes, and all others then read to the last digit."""
+    with _lock(key):
+        return next(cached_rows(kind, key, [None], lambda _: [], lambda _: compute()[None]))
+
+
+def behaviour_key(make: str, answer: Tensor) -> str:
+    """A key for a network of this `make` that gives this `answer` to a probe.
+
+    An answer's last digits vary with the device and the threads, so it takes the key of an
+    earlier one that agrees with it.
+    """
+    with _lock(make):
+        for path in sorted(cache_dir("probes", make).glob("[!.]*")):
+            if (earlier := _read(path)) is not None and agree(earlier, answer.cpu()):
+                return path.stem
+        key = digest(make, answer)
+        save_tensors({digest(answer): answer}, cache_dir("probes", make, f"{key}.safetensors"))
+        return key
+
+
+def _lock(key: str) -> FileLock:
+    cache_dir("locks").mkdir(parents=True, exist_ok=True)
+    return FileLock(cache_dir("locks", key))
 
 
 def _read(path: Path) -> Tensor | None:

@@ -4,20 +4,19 @@ import argparse
 import gc
 import io
 import json
-import logging
-import os
+import re
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from cfxlib import __version__
+from cfxlib.console import guarded
 from cfxlib.course.profiles import PROFILES
-from cfxlib.errors import CfxError, refuse_to_overwrite
-from cfxlib.methods import FILES, METHODS, default_model, method_settings
-from cfxlib.settings import literal
-from cfxlib.words import read_lines
+from cfxlib.errors import CfxError
+from cfxlib.files import atomic, refuse_to_overwrite
+from cfxlib.method_names import FILES, METHODS
+from cfxlib.words import literal
 
 PAIRS = {"nargs": 2, "action": "append", "default": [], "metavar": ("NAME", "VALUE")}
 
@@ -26,6 +25,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="cfx", description="Visual counterfactual explanations.")
     parser.add_argument("--version", action="version", version=f"cfxlib {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    methods = ", ".join(METHODS)
 
     def command(run: Callable[[argparse.Namespace], None]) -> Callable[..., Any]:
         sub = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
@@ -39,14 +39,16 @@ def build_parser() -> argparse.ArgumentParser:
     add("--data", metavar="DIR", help="a data set to take the target and distractors from")
     add("--out", type=Path, metavar="DIR", default=Path("explanation"), help="where to write")
     add("--overwrite", action="store_true", help="replace an earlier explanation in that folder")
-    _add_method_options(add)
+    add("--method", default="partswap", metavar="M", help=f"{methods}; by default, partswap")
+    _add_model_options(add)
 
     add = command(evaluate)
-    add("--data", default="toybirds", metavar="toybirds|DIR", help="the data set")
-    add("--limit", type=int, metavar="N", help="the number of queries; by default, all")
-    add("--judge", metavar="MODEL", help="the second classifier, for diffusion methods")
-    add("--out", type=Path, metavar="DIR", required=True, help="where to write, or to go on")
-    _add_method_options(add)
+    add("--method", default="partswap", metavar="M", help=f"{methods}; by default, partswap")
+    _add_run_options(add)
+
+    add = command(compare)
+    add("--method", nargs="+", action="extend", required=True, metavar="M", help=methods)
+    _add_run_options(add)
 
     add = command(run)
     add("chapter", help="its number, its name or its file")
@@ -60,17 +62,28 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_method_options(add: Callable[..., Any]) -> None:
-    methods = ", ".join(METHODS)
-    add("--method", default="partswap", metavar="M", help=f"{methods}; by default, partswap")
-    add("--model", metavar="M", help="a name or folder; by default resnet50, or resnet18 to paint")
+def _add_model_options(add: Callable[..., Any]) -> None:
+    add("--model", metavar="M", help="a name, folder or TorchScript file; by default, a ResNet")
     add("--checkpoint", metavar="FILE", help="your own weights for that model")
-    add("--classes", type=Path, metavar="FILE", help="their class names, one to a line")
-    add("--split", metavar="LAYER", help="the layer whose output is the grid of cells")
+    add("--classes", type=Path, metavar="FILE", help="their class names, one to a line or as JSON")
+    add("--size", "--resize", nargs="+", metavar="N", help="your Resize: the short side, or H W")
+    add("--crop", nargs="+", metavar="N", help="your CenterCrop: a side, or H W")
+    add("--interpolation", metavar="KIND", help="of that resize; by default, bilinear")
+    add("--mean", nargs="+", metavar="X", help="of your Normalize: 1 or 3 numbers")
+    add("--std", nargs="+", metavar="X", help="of your Normalize: 1 or 3 numbers")
+    add("--split", metavar="LAYER", help="the layer whose output is a swap's grid of cells")
     add("--diffusion", default="toybirds", metavar="M", help="a diffusion model's folder or name")
     add("-s", "--set", **PAIRS, help="change a setting of the method")
     add("--seed", type=int, default=0, metavar="S", help="for queries, distractors and noise")
     add("--device", help="cuda, mps or cpu; by default, the first that is present")
+
+
+def _add_run_options(add: Callable[..., Any]) -> None:
+    add("--data", default="toybirds", metavar="toybirds|DIR", help="the data set")
+    add("--limit", type=int, metavar="N", help="the number of queries; by default, all")
+    add("--judge", metavar="MODEL", help="the second classifier; swaps get one only if it is named")
+    add("--out", type=Path, metavar="DIR", required=True, help="where to write, or to go on")
+    _add_model_options(add)
 
 
 def _add_profile_options(add: Callable[..., Any]) -> None:
@@ -78,16 +91,38 @@ def _add_profile_options(add: Callable[..., Any]) -> None:
     add("--data", metavar="DIR", help="the profile's data set, if you have it already")
 
 
-def _method_arguments(args: argparse.Namespace) -> dict[str, Any]:
-    changes = {name: literal(value) for name, value in args.set}
-    method_settings(args.method, **changes)  # a misspelt name is refused before the slow imports
-    classes = args.classes and list(filter(None, read_lines(args.classes)))
-    from cfxlib.models.loading import load_classifier
+def _numbers(args: argparse.Namespace, name: str, kind: type, counts: tuple[int, int]) -> Any:
+    """An option's numbers, typed apart or as `224x224` or `[0.5, 0.5, 0.5]`; one stands alone."""
+    if (words := getattr(args, name)) is None:
+        return None
+    try:
+        numbers = tuple(map(kind, re.findall(r"[^\sx×,()\[\]]+", " ".join(words))))
+    except ValueError:
+        numbers = ()
+    if len(numbers) not in counts:
+        raise CfxError(f"--{name} takes {counts[0]} or {counts[1]} numbers, not {' '.join(words)}.")
+    return numbers if len(numbers) > 1 else numbers[0]
 
-    own = {"checkpoint": args.checkpoint, "split": args.split, "device": args.device}
-    clf = load_classifier(args.model or default_model(args.method), classes=classes, **own)
-    shared = {name: getattr(args, name) for name in ("data", "method", "diffusion", "seed")}
-    return {"model": clf, **shared, **changes}
+
+def _method_arguments(args: argparse.Namespace, is_protocol: bool = False) -> dict[str, Any]:
+    size, crop = (_numbers(args, name, int, (1, 2)) for name in ("size", "crop"))
+    if (crop or args.interpolation or size) and not (isinstance(size, tuple) or (size and crop)):
+        raise CfxError(
+            "Say --size 224 224 for Resize((224, 224)), or --size 256 --crop 224 for a centre crop."
+        )
+    own = {name: _numbers(args, name, float, (1, 3)) for name in ("mean", "std")}
+    own |= {name: getattr(args, name) for name in ("checkpoint", "classes", "split", "device")}
+    from cfxlib import Geometry, load_classifier
+    from cfxlib.evaluation.protocol import with_papers_geometry
+    from cfxlib.methods import resolve_all
+
+    changes = {name: literal(value) for name, value in args.set}
+    [method, *_] = resolve_all(args.method, changes).values()  # refused before a model is loaded
+    geometry = size and Geometry(size, crop, args.interpolation or "bilinear")
+    clf: Any = load_classifier(args.model or method.default_model, geometry=geometry, **own)
+    clf = with_papers_geometry(clf, is_asked=True) if is_protocol and not size else clf
+    names = ("data", "diffusion", "seed", *("limit", "out", "judge") * is_protocol)
+    return {"model": clf, **{name: getattr(args, name) for name in names}, **changes}
 
 
 def explain(args: argparse.Namespace) -> None:
@@ -96,25 +131,36 @@ def explain(args: argparse.Namespace) -> None:
     for path in filter(None, [args.photo, *(args.distractors or [])]):
         if not Path(path).expanduser().exists():
             raise CfxError(f"{path} does not exist.")
-    arguments = _method_arguments(args)
+    arguments = {name: getattr(args, name) for name in ("photo", "distractors", "target", "method")}
+    arguments |= _method_arguments(args)
     from cfxlib import explaining
 
-    result = explaining.explain(
-        photo=args.photo, distractors=args.distractors, target=args.target, **arguments
-    )
-    print(
-        result, *result.notes, f"See {result.save(args.out, args.overwrite) / FILES[0]}", sep="\n"
-    )
+    result = explaining.explain(**arguments)
+    figure = result.save(args.out, args.overwrite) / FILES[0]
+    print(result.outcome, *result.about, *result.notes, f"See {figure}", sep="\n")
 
 
 def evaluate(args: argparse.Namespace) -> None:
     """Score a method on a data set. A run that was stopped goes on where it was."""
-    arguments = _method_arguments(args)
+    arguments = _method_arguments(args, is_protocol=True)
     from cfxlib.evaluation import runs
 
-    finished = runs.evaluate(limit=args.limit, out=args.out, judge=args.judge, **arguments)
-    if (finished.folder / "summary.json").exists():  # under torchrun, others may still be at work
-        print(json.dumps(finished.summary, indent=2))
+    scored = runs.evaluate(method=args.method, **arguments)
+    if scored.is_finished:  # under torchrun, others may still be at work
+        print(json.dumps({k: v for k, v in scored.summary.items() if k != "mistakes"}, indent=2))
+
+
+def compare(args: argparse.Namespace) -> None:
+    """Score several methods on the same queries, and print the papers' table."""
+    arguments = _method_arguments(args, is_protocol=True)
+    from cfxlib import comparing
+    from cfxlib.evaluation.tables import write_csv
+
+    table = comparing.compare(methods=args.method, **arguments)
+    if all(one.is_finished for one in table.runs.values()):
+        with atomic(args.out / "comparison.csv") as draft:
+            write_csv(table.reset_index(), draft)
+        print(table, f"See {args.out / 'comparison.csv'}", sep="\n")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -143,19 +189,6 @@ def init(args: argparse.Namespace) -> None:
     print(f"The course is in {lay_out(args.folder)}. Run `cfx book` there.")
 
 
-def guarded(work: Callable[[], object]) -> int:
-    """Run a command. A problem that the user can mend gets one line and a non-zero status."""
-    quiet_libraries()
-    try:
-        work()
-    except (CfxError, OSError, UnicodeError) as error:
-        print("cfx:", " ".join(str(error).split()), file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    return 0
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may not fit the terminal
@@ -163,16 +196,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     # The imports make a million lasting objects, which the collector would walk again and again.
     gc.set_threshold(200_000)
     return guarded(lambda: args.run(args))
-
-
-def quiet_libraries() -> None:
-    """Keep the hub's retries and other libraries' deprecations out of what a reader sees."""
-    for name in ("HF_HUB_VERBOSITY", "TRANSFORMERS_VERBOSITY", "DIFFUSERS_VERBOSITY"):
-        os.environ.setdefault(name, "error")
-    logging.getLogger("huggingface_hub").setLevel(os.environ["HF_HUB_VERBOSITY"].upper())
-    warnings.filterwarnings(
-        "ignore", module="huggingface_hub|diffusers|torchmetrics|pycocotools|tqdm"
-    )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from cfxlib.errors import CfxError
 from cfxlib.words import counted
@@ -32,13 +31,15 @@ def pick_device(device: str | torch.device | None = None) -> torch.device:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Keep CUDA's convolutions from rounding to TF32, which would change near-tied edits."""
-    settings = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, settings.fp32_precision = settings.fp32_precision, "ieee"
+    """Keep CUDA from rounding to TF32, which would change near-tied edits and answers."""
+    backends: Any = torch.backends
+    convolutions, products = backends.cudnn.conv, backends.cuda.matmul
+    before = convolutions.fp32_precision, products.fp32_precision
+    convolutions.fp32_precision = products.fp32_precision = "ieee"
     try:
         yield
     finally:
-        settings.fp32_precision = before
+        convolutions.fp32_precision, products.fp32_precision = before
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -54,18 +55,11 @@ def half_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device))
 
 
-class WithoutBfloat16(TorchFunctionMode):
-    """Inside it, a cast to bfloat16 is a plain copy. Emulated bfloat16 is many times slower."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (Tensor.clone if func is Tensor.bfloat16 else func)(*args, **kwargs or {})
-
-
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A dense layer, without gradients."""
     if inputs.is_cpu and inputs.dtype == torch.float32 and torch.backends.mkldnn.is_available():
         # oneDNN uses the full vector width of every CPU; the default product uses half on AMD's.
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        return torch.nn.functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
     return torch.nn.functional.linear(inputs, weight, bias)
 
 

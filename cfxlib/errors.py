@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Iterable
-from pathlib import Path
 
 
 class CfxError(ValueError):
@@ -22,9 +21,6 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> CfxError:
     return CfxError(f"Unknown {kind} {name!r}. Choose from: {'; '.join(listed[:20])}{more}")
 
 
-def refuse_to_overwrite(folder: Path, names: Iterable[str]) -> None:
-    if folder.is_file():
-        raise CfxError(f"{folder} is a file, not a folder.")
-    for name in names:
-        if (folder / name).exists():
-            raise CfxError(f"{folder / name} exists already: choose a new folder.")
+def briefly(error: BaseException) -> str:
+    """Another library's error, as the end of one line."""
+    return " ".join(str(error).split())[:240] or type(error).__name__

@@ -1,216 +1,156 @@
 """`explain`: one photo in, one picture out, by any method."""
 
-import json
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
-from torch import Tensor
 
-from cfxlib.casting import Cast, Subject, cast, class_folders, name_of
-from cfxlib.data.dataset import Dataset
-from cfxlib.data.loading import load_dataset
-from cfxlib.data.photos import open_photo
+from cfxlib import target_choice as choice
+from cfxlib.concepts.relevance import References
+from cfxlib.data.dataset import Dataset, Sample
 from cfxlib.data.toybirds import load_toybirds
-from cfxlib.diffusion.relevance import References
-from cfxlib.diffusion.settings import DiffusionSettings
-from cfxlib.diffusion.targets import choose_target
-from cfxlib.errors import CfxError, refuse_to_overwrite
-from cfxlib.evaluation.pairs import make_queries
-from cfxlib.methods import FILES, default_model, method_settings
+from cfxlib.errors import CfxError
+from cfxlib.evaluation.protocol import make_queries
+from cfxlib.explanation import Explanation
+from cfxlib.methods import Method, resolve
 from cfxlib.models.classifier import Classifier
-from cfxlib.models.fitting import classifier_for
-from cfxlib.models.loading import load_classifier
-from cfxlib.plots.painting import painting_figure
-from cfxlib.plots.style import png, short
-from cfxlib.plots.swaps import swap_figure
-from cfxlib.swap.methods import swap, swap_settings
-from cfxlib.swap.search import Edit
-from cfxlib.swap.settings import SwapSettings
-from cfxlib.words import counted
+from cfxlib.models.labels import accuracy, as_classifier, known_labels, matched, report
+from cfxlib.models.loading import Model
+from cfxlib.models.predicting import predict
+from cfxlib.target_choice import Subject
 
-FORMAT = 1
 WARBLERS = (3, 4, 5)  # the family of toybirds in the embedded example
+POOL = 40  # photos of a data set's class that are looked at
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Explanation:
-    """What `explain` found. It shows its figure in a notebook."""
-
-    method: str  #: The method's name.
-    source: str  #: The class that the model gave the photo.
-    target: str  #: The class that was asked about.
-    flipped: bool  #: Whether the model says the target in the end.
-    reason: str | None  #: Why it did not flip.
-    probability: float  #: The target's, in the end.
-    pixel_flip: bool  #: Whether the whole network takes `image` for the target.
-    image: Tensor  #: (3, S, S): the swapped cells pasted as pixels, or the painted picture.
-    figure: Callable[[], Figure]  #: Call it to draw the Matplotlib figure.
-    details: Any  #: The `Swap` or the `Painted` behind it.
-    settings: dict[str, Any]  #: Every setting that was used.
-    notes: list[str]  #: What was left out or decided for you.
-    edits: list[Edit] = field(default_factory=list)  #: A swap method's edits, in order.
-    distractors: list[str | None] = field(default_factory=list)  #: What `Edit.distractor` indexes.
-    concepts: list[dict[str, float]] = field(default_factory=list)  #: CoLa-DCE's, strongest first.
-
-    def __repr__(self) -> str:
-        count = f" in {counted(len(self.edits), 'edit')}" if self.edits else ""
-        if not self.flipped:
-            return f"{short(self.source)} did not become {short(self.target)}: {self.reason}."
-        effect = "flips it too" if self.pixel_flip else "alone does not flip it"
-        pasted = f" Pasting the pixels {effect}."
-        return (
-            f"{short(self.source)} became {short(self.target)}{count}.{pasted * bool(self.edits)}"
-        )
-
-    def _repr_png_(self) -> bytes:
-        return png(self.figure())
-
-    def to_dict(self) -> dict[str, Any]:
-        """The content of `result.json`."""
-        plain = {k: v for k, v in vars(self).items() if k not in ("image", "figure", "details")}
-        return {"format": FORMAT, **plain, "edits": [asdict(edit) for edit in self.edits]}
-
-    def save(self, folder: str | Path, overwrite: bool = False) -> Path:
-        """Write `explanation.png`, `counterfactual.png` and `result.json` into `folder`."""
-        folder = Path(folder).expanduser()
-        refuse_to_overwrite(folder, () if overwrite else FILES)
-        figure, image, result = (folder / name for name in FILES)
-        folder.mkdir(parents=True, exist_ok=True)
-        figure.write_bytes(self._repr_png_())
-        open_photo(self.image).save(image)
-        result.write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
-        return folder
-
-
-@torch.inference_mode(False)  # the methods need gradients, whatever mode the caller is in
+@torch.inference_mode(False)
 @torch.no_grad()
 def explain(
-    model: Classifier | str | Path | torch.nn.Module | None = None,
+    model: Model | None = None,
     photo: Subject | None = None,
     distractors: Subject | Iterable[Subject] | None = None,
     target: str | int | None = None,
-    method: str = "partswap",
+    method: str | Callable[..., Any] = "partswap",
     *,
-    data: str | Path | Dataset | None = None,
+    data: Any = None,
     diffusion: Any = "toybirds",
     seed: int = 0,
     **changes: Any,
 ) -> Explanation:
     """Show what in `photo` would have to change for the model to say `target`.
 
-    Photos are paths, Pillow images, tensors (3, H, W) in [0, 1], or a data set's samples.
-    `distractors` are photos of the target, or a folder of them; without a `target`, it is what
-    the model takes them for. Given `data`, or `distractors` with a folder for each class, the
-    target is the true class where the model is wrong and else its next guess. A model that does
-    not know the classes of `data` gets a head fitted to them. Without a photo, one is taken from
-    `data` or the toybirds. Diffusion methods paint with the model `diffusion`. `changes` are
-    method settings.
+    :param model: A classifier, or anything that `load_classifier` takes.
+    :param photo: A path, Pillow image, array (H, W, 3), tensor (3, H, W) or a data set's sample.
+        Without one, a photo is taken from `data` or the toybirds.
+    :param distractors: Photos of the target, a folder of them, or a folder for each class.
+    :param target: A class's name or number. By default it is what the model takes the distractors
+        for or, given `data`, the true class where the model is wrong and else its next guess.
+    :param method: A built-in method's name, or a function `(clf, photo, distractors, target)`.
+    :param data: Anything that `load_dataset` takes. It gives the distractors, the photo's label
+        and the model's accuracy. A stock model that does not know its classes is fitted to them.
+    :param diffusion: The model that a diffusion method paints with.
+    :param seed: For whatever the method draws at random.
+    :param changes: The method's settings.
     """
-    is_swap = isinstance(method_settings(method, **changes), SwapSettings)
-    is_asked = target is not None
-    if photo is None and distractors is not None:
+    chosen = resolve(method, changes)
+    given = [] if distractors is None else choice.as_samples(distractors)
+    if photo is None and given:
         raise CfxError("Give the photo to explain as well as its distractors.")
     if data is None and photo is None:
         data = load_toybirds(train=20, test=10)  # few, so that a first run is short
-        data = data if is_asked else data.subset(WARBLERS)
-    clf = (
-        model
-        if isinstance(model, Classifier)
-        else load_classifier(default_model(method) if model is None else model)
-    )
-    if data is not None:
-        dataset: Dataset | None = (data := load_dataset(data))
-        clf = classifier_for(clf, data)
-        if photo is None:
-            [example] = make_queries(clf, data, 1, seed)
-            photo, target = example.sample, example.target if target is None else target
-    elif dataset := class_folders(clf, distractors):
-        distractors = None
-    assert photo is not None
-    roles = cast(clf, photo, distractors, target, dataset, needs_distractors=is_swap)
-    if is_swap:
-        return _swapped(clf, roles, method, swap_settings(clf, method, **changes))
+        data = data.subset(WARBLERS) if target is None else data
+    model = chosen.default_model if model is None else model
+    clf, data = (as_classifier(model), None) if data is None else matched(model, data)
+    if clf.origin == "headless":
+        raise CfxError(f"{clf.name} has no last layer: give data, and one is fitted to it.")
+    if data is None and (data := choice.class_folders(clf, distractors)):
+        given = []
+    if len(given) > choice.MAX_DISTRACTORS:
+        raise CfxError(f"{len(given)} distractors are over the limit of {choice.MAX_DISTRACTORS}.")
+    if "max_distractors" in chosen.settings and not given and data is None:
+        raise CfxError("Give distractors (photos of the target), or data with a folder a class.")
 
-    from cfxlib.diffusion.model import load_diffusion
+    example = make_queries(clf, data, 1, seed)[0] if photo is None else None
+    query, *more = [example.sample] if example else choice.as_samples(photo)  # type: ignore[arg-type]
+    if more or (isinstance(photo, str | Path) and Path(photo).expanduser().is_dir()):
+        raise CfxError("Give one photo to explain, not a folder or a batch.")
+    view, [beliefs] = query.view(clf.geometry), predict(clf, [query])
+    source, truth = int(beliefs.argmax()), data and choice.true_class(clf, query, data)
+    kind, notes, references = chosen.settings.get("targets", "given"), [], None
+    if data and "layer" in chosen.settings:
+        references = References(clf, data.train or data.test, chosen.settings["layer"])
 
-    painter = load_diffusion(diffusion, clf.device)
-    settings = painter.settings(method, **changes)
-    references = None
-    if dataset is not None:
-        references = References(clf, dataset.train or dataset.test, settings.layer)
-    if settings.targets != "given" and not is_asked:
-        roles.target = choose_target(
-            settings.targets, clf, roles.query.image, references, dataset, seed
+    if target is not None:
+        wanted = clf.class_index(target)
+    elif given and "targets" not in changes:
+        wanted = choice.voted_target(clf, source, given)
+    elif truth not in (None, source) and "targets" not in changes:
+        wanted = truth
+        notes += [f"The model is wrong, so the target is the true class, {clf.classes[truth]!r}."]
+    elif kind != "given" and (data or "targets" in changes):
+        from cfxlib.diffusion.targets import choose_target  # diffusers is slow to import
+
+        wanted = choose_target(kind, clf, view.image, references, data, seed)
+    elif given:
+        wanted = choice.voted_target(clf, source, given)
+    else:
+        among = known_labels(clf, data) if data else range(len(clf.classes))
+        wanted = example.target if example else choice.next_guess(beliefs, among)
+    if wanted == source:
+        raise CfxError(
+            f"The model already takes the photo for the target, {clf.classes[source]!r}."
         )
-    return _painted(clf, roles, method, settings, painter, references, seed)
+
+    given = given or _photos_of(clf, data, wanted, chosen, seed)
+    used = _used(clf, given, wanted, chosen, seed, notes)
+    views = [view, *(given[place].view(clf.geometry) for place in used)]
+    result = chosen.run(clf, views, wanted, seed, chosen.painter(diffusion, clf))
+    scored = data and accuracy(clf, data)
+    context: dict[str, Any] = {
+        "name": query.name or None,
+        "label": None if truth is None else clf.classes[truth],
+        "distractors": [sample.name or None for sample in given],
+        "used": used,
+        "accuracy": scored,
+        "about": report(clf, data, scored),
+        "references": references,
+    }
+    others = [replace(other, **context) for other in result.others]
+    return replace(result, notes=notes + result.notes, others=others, **context)
 
 
-def _swapped(clf: Classifier, roles: Cast, method: str, settings: SwapSettings) -> Explanation:
-    made = swap(clf, roles.query, list(roles.usable.values()), roles.target, settings)
-    search, given_as, image = made.search, list(roles.usable), made.composite()
-    if len(given_as) > settings.max_distractors:
-        roles.notes.append(
-            f"{method} used the first {settings.max_distractors} of {len(given_as)} distractors; "
+def _photos_of(
+    clf: Classifier, data: Dataset | None, target: int, method: Method, seed: int
+) -> list[Sample]:
+    if data is None or not method.distractors:
+        return []
+    labels = known_labels(clf, data)
+    photos = [sample for sample in data.test + data.train if labels[sample.label] == target]
+    if not photos:
+        raise CfxError(f"{data.name} has no photos of {clf.classes[target]!r}.")
+    if method.takes("seed"):
+        photos.sort(key=lambda sample: choice.lot(sample, seed))
+    return photos[: max(POOL, method.distractors)]
+
+
+def _used(
+    clf: Classifier, given: list[Sample], target: int, method: Method, seed: int, notes: list[str]
+) -> list[int]:
+    """The places of the distractors that the method gets: the first ones, or a seeded draw."""
+    if not (given and method.distractors):
+        return []
+    places, is_drawn = choice.usable(clf, given, target), method.takes("seed")
+    if len(places) < len(given):
+        left_out = f"{len(given) - len(places)} of {len(given)} distractors were left out"
+        notes.append(f"{left_out}: the model does not take them for the target.")
+    if len(places) > method.distractors:
+        which = "a draw of" if is_drawn else "the first"
+        notes.append(
+            f"{method.name} used {which} {method.distractors} of {len(places)} distractors; "
             "the setting max_distractors allows more."
         )
-    return Explanation(
-        method,
-        clf.classes[roles.source],
-        clf.classes[roles.target],
-        search.flipped,
-        search.reason,
-        (search.edits[-1] if search.edits else search).target_probability,
-        int(clf(image[None]).argmax()) == roles.target,
-        image,
-        lambda: swap_figure(made, clf.classes),
-        made,
-        asdict(settings),
-        roles.notes + made.notes,
-        [replace(edit, distractor=given_as[edit.distractor]) for edit in search.edits],
-        [name_of(subject) for subject in roles.distractors],
-    )
-
-
-def _painted(
-    clf: Classifier,
-    roles: Cast,
-    method: str,
-    settings: DiffusionSettings,
-    painter: Any,
-    references: References | None,
-    seed: int,
-) -> Explanation:
-    from cfxlib.diffusion.sampler import NOT_FLIPPED, paint
-
-    made = paint(
-        painter, clf, roles.query.image[None], [roles.target], settings, [seed], keep_frames=True
-    )
-    flipped, concepts = bool(made.flipped[0]), []
-    if made.concepts:
-        pairs = zip(
-            made.concepts.channels[0].tolist(), made.concepts.gradients[0].tolist(), strict=True
-        )
-        concepts = [{"channel": channel, "gradient": gradient} for channel, gradient in pairs]
-        if references is None:
-            roles.notes.append(
-                "Give data as well, to see what each concept looks like in other photos."
-            )
-    return Explanation(
-        method,
-        clf.classes[roles.source],
-        clf.classes[roles.target],
-        flipped,
-        None if flipped else NOT_FLIPPED,
-        float(made.after[0, roles.target]),
-        flipped,
-        made.images[0],
-        lambda: painting_figure(made, clf.classes, references),
-        made,
-        asdict(settings),
-        roles.notes,
-        concepts=concepts,
-    )
+    if is_drawn:
+        places.sort(key=lambda place: choice.lot(given[place], seed))
+    return places[: method.distractors]

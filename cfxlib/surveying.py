@@ -9,17 +9,16 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from cfxlib.cache import progress
-from cfxlib.casting import Subject, flatten, probabilities, view_all
 from cfxlib.data.dataset import View
 from cfxlib.errors import CfxError
-from cfxlib.methods import method_settings
+from cfxlib.methods import resolve
 from cfxlib.models.classifier import Classifier
 from cfxlib.models.parts import patch_features
+from cfxlib.models.predicting import predict
 from cfxlib.plots.style import png
 from cfxlib.plots.swaps import survey_figure
-from cfxlib.swap.maps import cosines
-from cfxlib.swap.methods import Swap, swap
-from cfxlib.swap.settings import SwapSettings
+from cfxlib.swap.cells import Swap, cosines
+from cfxlib.target_choice import Subject, as_samples
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,17 +50,20 @@ def survey(
     Each class is the one that the model gives most of those photos; the others are left out.
     The default method may edit anywhere, so that it can find a shortcut in the background.
     """
-    settings = method_settings(method, max_distractors=20, shortlist=64).changed(**changes)
-    assert isinstance(settings, SwapSettings)  # the sampler has no such settings
-    (source, queries), (target, donors) = _majority(clf, photos), _majority(clf, distractors)
+    if not resolve(method, {}).is_swap:
+        raise CfxError(f"A survey sums the edits of a swap method, which {method} is not.")
+    chosen = resolve(method, {"max_distractors": 20, "shortlist": 64} | changes)
+    source, queries = _majority(clf, photos)
+    target, donors = _majority(clf, distractors, chosen.distractors)
     if source == target:
         raise CfxError(f"The model takes both sets of photos for {clf.classes[source]!r}.")
-    swaps = [swap(clf, query, donors, target, settings) for query in progress(queries, "surveying")]
+    results = (chosen.run(clf, [one, *donors], target) for one in progress(queries, "surveying"))
+    swaps = [result.details for result in results]
     grid = swaps[0].grid
     heat = torch.zeros(grid[0] * grid[1])
     for made in swaps:
         # Photos differ in pose, so a cell's gain goes to its counterparts in the first photo.
-        patches, _ = patch_features([made.query.image, queries[0].image], clf.device)
+        patches, _ = patch_features([made.query, queries[0].image], clf.device)
         counterparts = (cosines(patches, grid).cpu() / 0.05).softmax(1)
         before = made.search.target_probability
         for edit in made.search.edits:
@@ -75,10 +77,12 @@ def survey(
     )
 
 
-def _majority(clf: Classifier, photos: Subject | Iterable[Subject]) -> tuple[int, list[View]]:
-    views = view_all(clf, flatten(photos))
-    if not views:
+def _majority(
+    clf: Classifier, photos: Subject | Iterable[Subject], most: int | None = None
+) -> tuple[int, list[View]]:
+    if not (samples := as_samples(photos)):
         raise CfxError("A survey needs photos of both classes.")
-    seen = probabilities(clf, views).argmax(1)
+    seen = predict(clf, samples).argmax(1)
     label = int(seen.mode().values)
-    return label, [view for view, one in zip(views, seen, strict=True) if one == label]
+    kept = [sample for sample, one in zip(samples, seen, strict=True) if one == label]
+    return label, [sample.view(clf.geometry) for sample in kept[:most]]

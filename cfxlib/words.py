@@ -1,24 +1,41 @@
-"""Text: lines as people save them, counts as they read them, and names as they are compared."""
+"""Text: values as people type them, and counts and names as they read them."""
 
+import ast
 import re
 import unicodedata
-from pathlib import Path
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
-from cfxlib.errors import CfxError
 
-
-def read_lines(path: Path) -> list[str]:
-    """A text file's lines, stripped. Blank ones stay, so that they can be numbered."""
+def literal(text: str) -> Any:
+    """A number, list or truth value as Python reads it; anything else stays text."""
     try:
-        return [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
-    except (OSError, UnicodeError) as error:
-        raise CfxError(f"Cannot read {path} as UTF-8 text: {error}") from error
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text.lower(), text))
+    except (ValueError, SyntaxError):
+        return text
 
 
 def counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
+    return f"{number:,} {thing}{('es' if thing.endswith('s') else 's') * (number != 1)}"
+
+
+def listed(names: Sequence[str], most: int = 6) -> str:
+    return "; ".join(names[:most]) + "; ..." * (len(names) > most)
 
 
 def plain_name(name: str) -> str:
     """A name without its letter case and separators."""
     return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()
+
+
+def short(name: str) -> str:
+    """A class's name, without the synonyms that ImageNet's come with."""
+    return name.split(",")[0] if "," in name and name in _imagenet_names() else name
+
+
+@cache
+def _imagenet_names() -> set[str]:
+    from timm.data import ImageNetInfo
+
+    return set(ImageNetInfo().label_descriptions())

@@ -39,7 +39,8 @@ from torch.nn.functional import avg_pool2d, normalize
 import cfxlib
 from cfxlib.course.lab import Lab
 from cfxlib.course.showing import compare, curves, say, show, show_results
-from cfxlib.course.tables import measure, stored
+from cfxlib.evaluation.tables import measure
+from cfxlib.course.tables import stored
 from cfxlib.models.parts import patch_features
 from cfxlib.plots.style import overlay, sheet
 from cfxlib.plots.swaps import swap_figure, swap_player

@@ -39,14 +39,16 @@ from IPython.display import HTML
 from cfxlib.course.lab import Lab
 from cfxlib.course.showing import compare, curves, say, show, show_results, value
 from cfxlib.course.tables import stored
-from cfxlib.data.photos import resized
+from cfxlib.data.geometry import resized
 from cfxlib.diffusion.concepts import class_gradient, select_concepts
 from cfxlib.diffusion.relevance import References
 from cfxlib.diffusion.sampler import generate, paint, seeded_noise, timesteps
 from cfxlib.diffusion.targets import choose_target
-from cfxlib.models.fitting import known_labels, predict
+from cfxlib.models.labels import known_labels
+from cfxlib.models.predicting import predict
 from cfxlib.plots.painting import difference, painting_figure, painting_player
-from cfxlib.plots.style import sheet, short
+from cfxlib.plots.style import sheet
+from cfxlib.words import short
 
 # %%
 lab = Lab(profile, data, seed, queries, family="diffusion")

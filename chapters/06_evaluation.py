@@ -34,9 +34,10 @@ import torch
 
 from cfxlib.course.lab import Lab
 from cfxlib.course.showing import compare, per_query, say, show, show_results, show_table, value
-from cfxlib.course.tables import stored, wide
+from cfxlib.course.tables import stored
+from cfxlib.evaluation.tables import wide
 from cfxlib.evaluation.metrics import keypoint_scores, parts_in
-from cfxlib.evaluation.pairs import confusion, make_queries
+from cfxlib.evaluation.protocol import confusion, make_queries
 from cfxlib.evaluation.realism import fid, inception_features
 from cfxlib.plots.style import styled_figure
 from cfxlib.plots.swaps import swap_rows
@@ -292,7 +293,7 @@ say(f"{sum(holds) / len(holds):.2f}, the share of all cells that hold a keypoint
 # it? And what does the autoencoder alone cost, with no edit?
 
 # %% tags=["solution"]
-from cfxlib.data.photos import resized
+from cfxlib.data.geometry import resized
 from cfxlib.evaluation.realism import realism
 
 with torch.no_grad():

@@ -48,8 +48,8 @@ import torch
 import cfxlib
 from cfxlib.course.lab import Lab
 from cfxlib.course.showing import say, show
-from cfxlib.evaluation.pairs import confusion
-from cfxlib.models.fitting import predict
+from cfxlib.evaluation.protocol import confusion
+from cfxlib.models.predicting import predict
 from cfxlib.plots.style import sheet, styled_figure
 
 # %% tags=["nbval-check-output"]

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from cfxlib.cli import guarded
+from cfxlib.console import guarded
 from cfxlib.data.downloads import ARCHIVES, download
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 
 from cfxlib import fit_head, load_classifier, load_dataset
-from cfxlib.cli import guarded
-from cfxlib.errors import refuse_to_overwrite
-from cfxlib.evaluation.pairs import confusion
-from cfxlib.models.classifier import CARD, WEIGHTS
+from cfxlib.console import guarded
+from cfxlib.files import refuse_to_overwrite
+from cfxlib.evaluation.protocol import confusion
+from cfxlib.models.cards import CARD, WEIGHTS
 from cfxlib.models.fitting import fine_tune
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -6,7 +6,7 @@ import numpy as np
 
 from cfxlib import load_dataset
 from cfxlib.cache import progress
-from cfxlib.cli import guarded
+from cfxlib.console import guarded
 from cfxlib.device import pick_device
 from cfxlib.models.segmenter import Segmenter
 

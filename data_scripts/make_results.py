@@ -11,11 +11,11 @@ from pathlib import Path
 import pandas as pd
 
 from cfxlib import evaluate, load_dataset, load_diffusion
-from cfxlib.cache import digest
-from cfxlib.cli import guarded
+from cfxlib.hashing import digest
+from cfxlib.console import guarded
 from cfxlib.course.chapters import course_root
 from cfxlib.course.experiments import TABLES, allowed_rows
-from cfxlib.course.tables import measure, write_csv
+from cfxlib.evaluation.tables import measure, write_csv
 from cfxlib.device import describe_hardware
 from cfxlib.diffusion.settings import DIFFUSION_METHODS
 from cfxlib.methods import method_settings

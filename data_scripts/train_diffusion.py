@@ -4,7 +4,7 @@ import argparse
 from dataclasses import asdict, replace
 
 from cfxlib import load_dataset
-from cfxlib.cli import guarded
+from cfxlib.console import guarded
 from cfxlib.data.toybirds import load_toybirds
 from cfxlib.diffusion.training import TOYBIRDS_RECIPE, Recipe, train_diffusion
 

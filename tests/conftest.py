@@ -58,17 +58,17 @@ def birds():
 
 @pytest.fixture(scope="session")
 def resnet18():
-    return cfxlib.load_classifier("resnet18", device="cpu")
+    return cfxlib.load_classifier("resnet18", geometry=cfxlib.Geometry(), device="cpu")
 
 
 @pytest.fixture(scope="session")
 def resnet50():
-    return cfxlib.load_classifier("resnet50", device="cpu")
+    return cfxlib.load_classifier("resnet50", geometry=cfxlib.Geometry(), device="cpu")
 
 
 @pytest.fixture(scope="session")
 def vgg16():
-    return cfxlib.load_classifier("vgg16", device="cpu")
+    return cfxlib.load_classifier("vgg16", geometry=cfxlib.Geometry(), device="cpu")
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from cfxlib.concepts.channels import as_maps, concept_layer, masked, watching
 from cfxlib.data.dataset import Sample
-from cfxlib.data.photos import resized
+from cfxlib.data.geometry import resized
 from cfxlib.models.classifier import Classifier
-from cfxlib.models.fitting import per_sample
+from cfxlib.models.predicting import per_sample
 
 CROP = 0.3  # the share of a photo's side that a reference shows: about one part
 

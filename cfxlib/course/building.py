@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from cfxlib.course.chapters import PACKAGE, Chapter, course_root
-from cfxlib.errors import CfxError, refuse_to_overwrite
+from cfxlib.errors import CfxError
+from cfxlib.files import refuse_to_overwrite
 
 COURSE = ("book", "chapters", "data_scripts", "_config.yml", "_toc.yml")
 MATHJAX = "sphinx-mathjax-offline/static/mathjax/tex-svg-full.js"
@@ -34,11 +35,8 @@ def build_book(profile: str = "demo", data: str = "", html: Path | None = None) 
         )
         shutil.copytree(root / "book", source / "book", dirs_exist_ok=True)
         shutil.copy(root / "_toc.yml", source)
-        (source / "book" / "source").mkdir()
-        for family in ("swap", "diffusion"):  # the settings page quotes them
-            shutil.copy(
-                PACKAGE / family / "settings.py", source / f"book/source/{family}_settings.py"
-            )
+        others = shutil.ignore_patterns("*.safetensors", "course", "__pycache__")
+        shutil.copytree(PACKAGE, source / "book" / "source", ignore=others)  # for the settings page
         for table in (root / "book" / "results").glob("*.csv"):
             (source / "book" / "results" / f"{table.stem}.html").write_text(
                 results_html(table.stem), "utf-8"

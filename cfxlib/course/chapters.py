@@ -11,7 +11,7 @@ from typing import Any
 
 from cfxlib.course.profiles import PROFILES
 from cfxlib.errors import CfxError, unknown
-from cfxlib.settings import literal
+from cfxlib.words import literal
 
 PACKAGE = Path(__file__).parents[1]
 KERNEL = {"name": "python3", "language": "python", "display_name": "Python 3"}
@@ -132,7 +132,8 @@ class Chapter:
         from filelock import FileLock
         from papermill.parameterize import parameterize_notebook
 
-        from cfxlib.cache import cache_dir, digest
+        from cfxlib.cache import cache_dir
+        from cfxlib.hashing import digest
 
         values, notebook, root = self.check(given), self.notebook(), course_root()
         notebook.metadata.papermill = {}
@@ -166,7 +167,7 @@ class Chapter:
         import nbformat
         import papermill
 
-        from cfxlib.cache import atomic
+        from cfxlib.files import atomic
 
         name = self.path.stem
         bar: Any = {"desc": name, "disable": None}
@@ -193,7 +194,7 @@ def runs_folder() -> Path:
 
 def fingerprint(*folders: str | Path) -> list[object]:
     """What a run reads: the library by its content, and these folders by their listing."""
-    sources = [p for p in PACKAGE.rglob("*") if p.suffix in (".py", ".safetensors", ".txt")]
+    sources = [p for p in PACKAGE.rglob("*") if p.suffix in (".py", ".safetensors", ".txt", ".csv")]
     files = [p for folder in filter(None, folders) for p in Path(folder).rglob("*") if p.is_file()]
     return [
         *(path.read_bytes() for path in sorted(sources)),

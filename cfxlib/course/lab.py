@@ -1,38 +1,35 @@
 """What every chapter starts from: a profile's data and models."""
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import matplotlib
-import pandas as pd
-from filelock import FileLock
 
-from cfxlib.cache import cache_dir, digest
-from cfxlib.cli import quiet_libraries
+from cfxlib.cache import cache_dir
+from cfxlib.comparing import Comparison, compare
+from cfxlib.console import quiet_libraries
 from cfxlib.course.chapters import fingerprint, runs_folder
-from cfxlib.course.experiments import TABLES, allowed_rows
 from cfxlib.course.profiles import PROFILES
-from cfxlib.course.tables import measure
 from cfxlib.data.dataset import Dataset
 from cfxlib.data.downloads import download
 from cfxlib.data.loading import load_dataset
-from cfxlib.device import describe_hardware
-from cfxlib.diffusion.settings import DIFFUSION_METHODS
+from cfxlib.device import describe_hardware, pick_device
 from cfxlib.errors import CfxError, unknown
-from cfxlib.evaluation.pairs import Query, make_queries
-from cfxlib.evaluation.records import swap_query
-from cfxlib.evaluation.runs import evaluate
-from cfxlib.evaluation.store import Run
-from cfxlib.methods import method_settings
-from cfxlib.models.classifier import CARD, Classifier
-from cfxlib.models.fitting import classifier_for, fine_tune, predict
-from cfxlib.models.loading import load_classifier
+from cfxlib.evaluation.protocol import Query, make_queries, with_papers_geometry
+from cfxlib.explanation import Explanation
+from cfxlib.hashing import digest
+from cfxlib.method import declared_settings
+from cfxlib.methods import Row, resolve, resolve_all
+from cfxlib.models.cards import CARD
+from cfxlib.models.classifier import Classifier
+from cfxlib.models.fitting import fine_tune
+from cfxlib.models.labels import as_classifier, matched
+from cfxlib.models.predicting import predict
 from cfxlib.plots.style import STYLE
-from cfxlib.swap.methods import Swap
 
 # The look-alike groups of the `photos` profile, counted from 1 as in CUB's classes.txt.
 SPECIES = (1, 2, 3, *range(9, 18), *range(31, 36), 42, 47, 48)
@@ -93,8 +90,9 @@ class Lab:
             if self.profile.epochs and not self.paints:
                 source = _model_folder(f"{model} {self.profile.epochs}", data)
                 if not (source / CARD).exists():
-                    fine_tune(load_classifier(model), data, self.profile.epochs).save(source)
-            self._classifiers[key] = classifier_for(source, data)
+                    stock = as_classifier(with_papers_geometry(model))
+                    fine_tune(stock, data, self.profile.epochs).save(source)
+            self._classifiers[key] = matched(with_papers_geometry(source), data)[0]
         return self._classifiers[key]
 
     @cached_property
@@ -126,59 +124,47 @@ class Lab:
             seen[query.source] += 1
         return [self.queries[index] for *_, index in sorted(ranked)]
 
-    def settings(self, method: str, **changes: Any) -> Any:
-        if method in DIFFUSION_METHODS:
-            return self.painter.settings(method, **self.profile.painting | changes)
-        return method_settings(method, **self.profile.swap | changes)
+    def _profiles_settings(self, methods: Any) -> dict[str, Any]:
+        """The profile's changes to settings, as far as these methods have them."""
+        names = {
+            n for m in resolve_all(methods, {}).values() for n in declared_settings(m.function)
+        }
+        return {name: value for name, value in self.profile.settings.items() if name in names}
 
-    def swap(self, query: Query, method: str, **changes: Any) -> Swap:
-        return swap_query(self.clf, query, self.settings(method, **changes))
+    def explain(self, query: Query, method: Any, **changes: Any) -> Explanation:
+        """One of the protocol's queries, with the target and the distractors that it has there."""
+        chosen = resolve(method, self._profiles_settings([(method, changes)]) | changes)
+        samples = (query.sample, *query.distractors(chosen.distractors))
+        views = [sample.view(self.clf.geometry) for sample in samples]
+        painter = self.painter if chosen.takes("diffusion") else None
+        result = chosen.run(self.clf, views, query.target, self.seed, painter)
+        return replace(result, name=query.sample.name, label=self.clf.classes[query.source])
 
-    def run(
-        self,
-        method: str,
-        n: int = 0,
-        model: str = "",
-        data: Dataset | None = None,
-        fid: bool = True,
-        **changes: Any,
-    ) -> Run:
-        """A method on the first `n` queries. Chapters share runs, and a stopped one goes on."""
-        data = data or self.data
-        clf = self.classifier(model or self.models[0], data)
-        options: dict[str, Any] = {"limit": n or self.n, "seed": self.seed, "fid": fid}
-        options |= asdict(self.settings(method, **changes))
-        painter = self.painter if method in DIFFUSION_METHODS else None
-        models = (clf.key(whole=True), painter and painter.key, describe_hardware(clf.device))
-        key = digest(options, models, data.name, data.classes, self._sources)
-        out = runs_folder() / f"{method}-{key}"
-        with FileLock(f"{out}.lock"):
-            if not (out / "summary.json").exists():
-                evaluate(data, method, clf, out=out, diffusion=painter, **options)
-        return Run(out)
-
-    @cached_property
-    def _sources(self) -> str:
-        return digest(*fingerprint(self.folder))
-
-    def table(
-        self, name: str, rows: Iterable[str] | None = None, quick: bool = False, **shared: Any
-    ) -> pd.DataFrame:
-        """Measure the rows of one of `experiments.TABLES` that the data's annotations allow.
+    def compare(
+        self, methods: Iterable[Row] | Mapping[str, Row], quick: bool = False, **options: Any
+    ) -> Comparison:
+        """`cfxlib.compare` with this lab's data, model, sizes and folder, unless `options` differ.
 
         A `quick` table has half the queries and the profile's shortlist.
         """
-        if quick:
-            shared = {"n": max(2, self.n // 2), "shortlist": self.profile.shortlist} | shared
-        runs = {}
-        for row in rows or allowed_rows(name, shared.get("data", self.data)):
-            method, changes = TABLES[name][row]
-            runs[row] = self.run(method, **shared | changes)
-        return measure(runs)
+        data = options.pop("data", self.data)
+        model = self.classifier(options.pop("model", self.models[0]), data)
+        usual: dict[str, Any] = {"limit": self.n, "seed": self.seed, "out": self.runs}
+        usual |= {"diffusion": self.painter} if self.paints else {}
+        usual |= (
+            {"limit": max(2, self.n // 2), "shortlist": self.profile.shortlist} if quick else {}
+        )
+        return compare(data, methods, model, **usual | self._profiles_settings(methods) | options)
 
-    def sweep(self, name: str, **shared: Any) -> pd.DataFrame:
-        rows = None if self.profile.every_setting else ("0.1", "0.2", "0.5", "1.0")
-        return self.table(name, rows, quick=True, **shared)
+    @cached_property
+    def runs(self) -> Path:
+        """Where the chapters keep and share their evaluations, until the library changes."""
+        return runs_folder() / digest(*fingerprint(), describe_hardware(pick_device()))[:12]
+
+    @property
+    def shares(self) -> list[float]:
+        """The values of a threshold that a sweep visits."""
+        return [n / 10 for n in (range(1, 11) if self.profile.every_setting else (1, 2, 5, 10))]
 
     @property
     def about(self) -> str:

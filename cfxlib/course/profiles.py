@@ -13,8 +13,7 @@ class Profile:
     shortlist: int = 64  # in sweeps and ablations; 0 keeps them exact
     every_setting: bool = False  # whether sweeps visit all ten of the paper's values
     epochs: int = 0  # of fine-tuning; 0 fits the head alone
-    swap: dict[str, Any] = field(default_factory=dict)  # changes to every swap method
-    painting: dict[str, Any] = field(default_factory=dict)  # and to both diffusion methods
+    settings: dict[str, Any] = field(default_factory=dict)  # for every method that has them
     diffusion: str = ""  # a model's name; without one, a model is trained on the data
 
 
@@ -29,8 +28,7 @@ PROFILES = {
         shortlist=0,
         every_setting=True,
         epochs=30,
-        swap={"sam_size": 1024},
-        painting={"sampler": "paper"},
+        settings={"sam_size": 1024, "sampler": "paper", "size": 256},
         diffusion="lambdalabs/miniSD-diffusers",
     ),
 }

@@ -9,8 +9,8 @@ from IPython.display import HTML, display
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from cfxlib.course.tables import COLUMNS, as_html, stored, wide
-from cfxlib.evaluation.store import Run
+from cfxlib.evaluation.metrics import metric_named
+from cfxlib.evaluation.tables import as_html, measure, published, wide, with_published
 from cfxlib.plots.style import png, styled_figure
 from cfxlib.words import counted as counted  # chapters take all their wording from here
 
@@ -45,32 +45,39 @@ def show_table(table: pd.DataFrame, caption: str) -> None:
     _caption(caption)
 
 
+def _lines(table: pd.DataFrame) -> pd.DataFrame:
+    """The lines of what `compare` gave; a stored table is in that form already."""
+    return getattr(table, "lines", table)
+
+
 def show_results(
-    lines: pd.DataFrame, metrics: Sequence[str], caption: str, paper: str = ""
+    table: pd.DataFrame, metrics: Sequence[str], caption: str, paper: str = ""
 ) -> None:
-    """Measured lines, with the values of the published table `paper` under ours."""
-    published = stored("published", table=paper) if paper else None
-    show_table(wide(lines, metrics, published), f"{caption} Brackets hold bootstrap 95% intervals.")
+    """Some metrics of a table, with the values of the published table `paper` under ours."""
+    lines = with_published(_lines(table), published(paper)) if paper else _lines(table)
+    show_table(wide(lines, metrics), f"{caption} Brackets hold 95% intervals.")
 
 
-def value(lines: pd.DataFrame, row: str, metric: str) -> float:
+def value(table: pd.DataFrame, row: str, metric: str) -> float:
     """One number of a table, or NaN if no query gave it."""
-    found = lines.loc[(lines["row"] == row) & (lines["metric"] == metric), "value"]
+    found = _lines(table).query("row == @row and metric == @metric")["value"]
     return float(found.iloc[0]) if len(found) else float("nan")
 
 
-def compare(lines: pd.DataFrame, metric: str, first: str, second: str) -> str:
+def contrast(table: pd.DataFrame, metric: str, first: str, second: str) -> str:
     """A sentence on how a metric moves between two rows, and whether chance could do that."""
-    heading, spec = COLUMNS[metric]
-    subject = SUBJECTS.get(metric, heading)
+    runs, spec = getattr(table, "runs", None), metric_named(metric).spec
+    lines = measure({row: runs[row] for row in (first, second)}) if runs else table
+    subject = SUBJECTS.get(metric, metric_named(metric).heading)
     rows = lines[lines["metric"] == metric].drop_duplicates("row").set_index("row")
     if not {first, second} <= set(rows.index):
         return f"{subject} cannot be compared, since a row has no value."
     a, b = rows.loc[first], rows.loc[second]
     if f"{a['value']:{spec}}" == f"{b['value']:{spec}}":
         return f"{subject} is {a['value']:{spec}} for both “{first}” and “{second}”."
-    overlap = a["low"] <= b["high"] and b["low"] <= a["high"]
-    doubt = " (the intervals overlap)" if overlap else ""
+    doubt = " (the intervals overlap)" * bool(a["low"] <= b["high"] and b["low"] <= a["high"])
+    if runs and pd.notna(b.get("gain_low")):
+        doubt = f" (a paired difference of {b['gain_low']:+{spec}} to {b['gain_high']:+{spec}})"
     values = f"{a['value']:{spec}} for “{first}” and {b['value']:{spec}} for “{second}”"
     return f"{subject} is {values}{doubt}."
 
@@ -79,8 +86,9 @@ def _caption(text: str) -> None:
     display(HTML(f'<p class="cfx-caption">{html.escape(text)}</p>'))
 
 
-def curves(lines: pd.DataFrame, metrics: Sequence[str], label: str, log: bool = False) -> Figure:
+def curves(table: pd.DataFrame, metrics: Sequence[str], label: str, log: bool = False) -> Figure:
     """A panel for each metric against the number that starts each row's name, with intervals."""
+    lines = _lines(table)
     metrics = [m for m in metrics if m in set(lines["metric"])]  # a tiny run has no FID
     figure = styled_figure(9, 2.6)
     parts = lines["row"].str.partition(", ")
@@ -93,13 +101,13 @@ def curves(lines: pd.DataFrame, metrics: Sequence[str], label: str, log: bool = 
             ax.fill_between(
                 group["x"], group["low"].astype(float), group["high"].astype(float), alpha=0.15
             )
-        ax.set(xlabel=label, ylabel=COLUMNS[metric][0], xscale="log" if log else "linear")
+        ax.set(xlabel=label, ylabel=metric_named(metric).heading, xscale="log" if log else "linear")
         ax.set_ylim(0, 1.05 if metric.endswith(("_rate", "_kp")) else 1.1 * ax.get_ylim()[1])
         if kinds:
             ax.legend(title=None)
     return figure
 
 
-def per_query(runs: dict[str, Run]) -> pd.DataFrame:
-    """The records of several runs, with the run's name as `method`."""
-    return pd.DataFrame([record | {"method": name} for name, run in runs.items() for record in run])
+def per_query(table: pd.DataFrame) -> pd.DataFrame:
+    """The records behind what `compare` gave, with each row's name as `method`."""
+    return pd.DataFrame([r | {"method": name} for name, run in table.runs.items() for r in run])

@@ -8,9 +8,15 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from cfxlib.data.photos import Geometry, open_photo, photo_bytes
+from cfxlib.cache import cached_rows
+from cfxlib.data.geometry import Geometry
+from cfxlib.data.photos import Photo, open_photo, photo_bytes
+from cfxlib.hashing import digest
+from cfxlib.words import counted, listed
 
 Attributes = frozenset[tuple[str, str]]  # pairs of what is described and its value
+
+LARGE_FILE = 300_000  # bytes, from which reading a cached crop beats decoding
 
 
 @dataclass(frozen=True)
@@ -27,25 +33,22 @@ class Annotated:
 class View:
     """A photo and its annotations as a model sees them: resized and cropped."""
 
-    image: Tensor  # (3, S, S) in [0, 1]
-    keypoints: Tensor | None = None  # (K, 3)
-    mask: Tensor | None = None  # (S, S) bool
+    image: Tensor  #: (3, H, W) in [0, 1].
+    geometry: Geometry  #: What made it of the whole photo.
+    photo: Callable[[], Image.Image]  #: Call it to decode the whole photo.
+    keypoints: Tensor | None = None  #: (K, 3): x, y and part of each visible one.
+    mask: Tensor | None = None  #: (H, W), true on the object.
     part_masks: dict[str, Tensor] = field(default_factory=dict)
-    attributes: Attributes | None = None
-    source: Callable[[], Image.Image] | None = None
-
-    def photo(self) -> Image.Image:
-        """The whole photo at its own size, decoded anew."""
-        return self.source() if self.source else open_photo(self.image)
+    attributes: Attributes | None = None  #: Pairs of what is described and its value.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Sample:
-    """One labelled photo. Nothing is decoded until it is asked for."""
+    """One photo, with its label if it has one. Nothing is decoded until it is asked for."""
 
     name: str
-    label: int
-    train: bool
+    label: int = -1
+    train: bool = False
     attributes: Attributes | None = None
 
     def load(self) -> Annotated:
@@ -55,15 +58,23 @@ class Sample:
         """What the pixels depend on: a cache key that needs no decoding."""
         raise NotImplementedError
 
+    def annotations(self) -> Sequence[object]:
+        """What else a method or a metric may read."""
+        return [sorted(self.attributes or ())]
+
+    def image(self, geometry: Geometry) -> Tensor:
+        return geometry.image(self.load().photo)
+
     def view(self, geometry: Geometry = Geometry()) -> View:
         item = self.load()
         return View(
             geometry.image(item.photo),
+            geometry,
+            lambda: self.load().photo,
             None if item.keypoints is None else geometry.points(item.keypoints, item.photo.size),
             None if item.mask is None else geometry.mask(item.mask),
             {part: geometry.mask(mask) for part, mask in item.part_masks.items()},
             self.attributes,
-            lambda: self.load().photo,
         )
 
 
@@ -76,11 +87,50 @@ class FileSample(Sample):
     def content(self) -> bytes:
         return photo_bytes(self.path)
 
+    def annotations(self) -> Sequence[object]:
+        mask = self.mask_path and photo_bytes(self.mask_path)
+        return [*super().annotations(), self.keypoints, mask]
+
     def load(self) -> Annotated:
         mask = None
         if self.mask_path is not None:
             mask = np.asarray(open_photo(self.mask_path).convert("L")) > 127
         return Annotated(open_photo(self.path), self.keypoints, mask)
+
+    def image(self, geometry: Geometry) -> Tensor:
+        if len(content := self.content()) < LARGE_FILE:
+            return geometry.image(self.path)
+        [image] = cached_rows(
+            "crops", repr(geometry), [[content]], list, lambda _: geometry.image(self.path)[None]
+        )
+        return image
+
+    def view(self, geometry: Geometry = Geometry()) -> View:
+        if self.keypoints is not None or self.mask_path is not None:
+            return super().view(geometry)
+        image = self.image(geometry)
+        return View(image, geometry, lambda: open_photo(self.path), attributes=self.attributes)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HeldSample(Sample):
+    """A photo that the user's program holds, or that their own data set gives."""
+
+    get: Callable[[], Photo]
+
+    def content(self) -> str:
+        photo = self.get()
+        return digest(photo if isinstance(photo, Tensor) else np.asarray(open_photo(photo)))
+
+    def load(self) -> Annotated:
+        return Annotated(open_photo(self.get()))
+
+    def image(self, geometry: Geometry) -> Tensor:
+        return geometry.image(self.get())
+
+    def view(self, geometry: Geometry = Geometry()) -> View:
+        framing = Geometry(geometry.shape) if geometry.is_crop(self.get()) else geometry
+        return View(self.image(geometry), framing, lambda: open_photo(self.get()))
 
 
 @dataclass(frozen=True)
@@ -93,6 +143,15 @@ class Dataset:
     parts: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
     wordnet_ids: tuple[str, ...] = ()
+    is_halved: bool = False  # the photos came without a split, and were given one
+    passed_over: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        classes = f"{counted(len(self.classes), 'class')} ({listed(self.classes)})"
+        photos = f"{len(self.train):,} training and {counted(len(self.test), 'test photo')}"
+        photos = counted(len(self.samples), "photo") if self.is_halved else photos
+        rest = f" Passed over: {listed(self.passed_over)}." * bool(self.passed_over)
+        return f"{self.name} has {classes} and {photos}.{rest}"
 
     @property
     def train(self) -> list[Sample]:
@@ -102,16 +161,14 @@ class Dataset:
     def test(self) -> list[Sample]:
         return [sample for sample in self.samples if not sample.train]
 
-    def subset(self, labels: Sequence[int]) -> "Dataset":
+    def subset(self, labels: Sequence[int], name: str = "") -> "Dataset":
         """These classes alone, numbered anew in this order."""
-
-        def kept(names: tuple[str, ...]) -> tuple[str, ...]:
-            return names and tuple(names[label] for label in labels)
-
-        samples = tuple(
-            replace(s, label=labels.index(s.label)) for s in self.samples if s.label in labels
-        )
-        name = f"{self.name.split(',')[0]}, {len(labels)} species"
-        return Dataset(
-            name, kept(self.classes), samples, self.parts, kept(self.groups), kept(self.wordnet_ids)
-        )
+        place = {label: number for number, label in enumerate(labels)}
+        samples = tuple(replace(s, label=place[s.label]) for s in self.samples if s.label in place)
+        kept: dict = {
+            key: names and tuple(names[label] for label in labels)
+            for key in ("classes", "groups", "wordnet_ids")
+            for names in [getattr(self, key)]
+        }
+        name = name or f"{self.name.split(',')[0]}, {len(labels)} species"
+        return replace(self, name=name, samples=samples, **kept)

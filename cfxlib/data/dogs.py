@@ -1,6 +1,6 @@
 """Stanford Dogs, with StanfordExtra's keypoints and masks where its JSON file is present."""
 
-import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import numpy as np
 from cfxlib.data.dataset import Annotated, Dataset, FileSample
 from cfxlib.data.folders import class_names
 from cfxlib.data.photos import open_photo
-from cfxlib.errors import CfxError
+from cfxlib.files import read_json
 
 LEGS = [f"{end} {joint}" for end in ("front", "rear") for joint in ("paw", "knee", "leg top")]
 # StanfordExtra's 24 joints in their order, with left and right merged.
@@ -22,6 +22,9 @@ PARTS = tuple(dict.fromkeys(JOINTS))
 class DogSample(FileSample):
     outline: str | None = None  # COCO's compressed run lengths
 
+    def annotations(self) -> Sequence[object]:
+        return [*super().annotations(), self.outline]
+
     def load(self) -> Annotated:
         from pycocotools.mask import decode
 
@@ -31,14 +34,20 @@ class DogSample(FileSample):
         return Annotated(photo, self.keypoints, mask)
 
 
+@dataclass
+class Note:
+    """What StanfordExtra says of a photo."""
+
+    img_path: str
+    joints: list[tuple[float, float, float]]  # x, y, and whether it is visible
+    seg: str | None = None
+
+
 def load_dogs(root: Path) -> Dataset:
     """Load the folder that holds `Images/`. Without the official lists, all is test data."""
-    notes: dict[str, dict] = {}
+    notes: dict[str, Note] = {}
     for path in sorted(root.glob("StanfordExtra*.json")):
-        try:
-            notes |= {n["img_path"]: n for n in json.loads(path.read_text(encoding="utf-8-sig"))}
-        except (ValueError, KeyError, TypeError) as error:
-            raise CfxError(f"{path} is not a StanfordExtra file: {error!r}") from error
+        notes |= {note.img_path: note for note in read_json(path, list[Note])}
     in_train = dict.fromkeys(notes, False)
     if (root / "train_list.mat").exists():
         from scipy.io import loadmat
@@ -50,11 +59,11 @@ def load_dogs(root: Path) -> Dataset:
     folders = sorted({name.split("/")[0] for name in in_train})
     samples = []
     for name, train in in_train.items():
-        note, keypoints = notes.get(name, {}), None
+        note, keypoints = notes.get(name), None
         if note:
             joints = [
                 (x, y, PARTS.index(JOINTS[i]))
-                for i, (x, y, seen) in enumerate(note["joints"])
+                for i, (x, y, seen) in enumerate(note.joints)
                 if seen > 0
             ]
             keypoints = np.array(joints).reshape(-1, 3)
@@ -66,7 +75,7 @@ def load_dogs(root: Path) -> Dataset:
                 train=train,
                 path=path,
                 keypoints=keypoints,
-                outline=note.get("seg"),
+                outline=note.seg if note else None,
             )
         )
     classes, ids = class_names(folders)

@@ -1,19 +1,27 @@
 """`load_dataset`: any supported layout from its folder."""
 
 from pathlib import Path
+from typing import Any
 
 from cfxlib.data.cub import load_cub
 from cfxlib.data.dataset import Dataset
 from cfxlib.data.dogs import load_dogs
 from cfxlib.data.folders import IMAGENET_LABELS, load_folders, load_imagenet
+from cfxlib.data.torch_datasets import load_torch_dataset
 from cfxlib.data.toybirds import load_toybirds
 from cfxlib.errors import CfxError
 
 
-def load_dataset(source: str | Path | Dataset = "toybirds") -> Dataset:
-    """`"toybirds"`, or a folder of CUB, Stanford Dogs, ImageNet validation or a folder a class."""
+def load_dataset(source: Any = "toybirds") -> Dataset:
+    """Load a data set. Printing it says which classes and how many photos were found.
+
+    :param source: `"toybirds"`; a folder of CUB, Stanford Dogs or ImageNet's validation set; a
+        folder with a folder for each class; or a torchvision-style `Dataset`.
+    """
     if isinstance(source, Dataset):
         return source
+    if not isinstance(source, str | Path):
+        return load_torch_dataset(source)
     if source == "toybirds":
         return load_toybirds()
     root = Path(source).expanduser()

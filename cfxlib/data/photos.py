@@ -1,51 +1,54 @@
-"""Decoding photos, and the one resize-and-crop that photos, keypoints and masks all share."""
+"""Finding photos, and decoding them to the picture that a viewer shows."""
 
-import glob
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 from cfxlib.errors import CfxError
 
-Photo = str | Path | Image.Image | Tensor
+Photo = str | Path | Image.Image | Tensor | np.ndarray
 
 MAX_PIXELS = 250_000_000
-# Phones take 200 megapixels, which is past the limit that Pillow comes with.
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".bmp"}
+SUFFIXES |= {".gif", ".tif", ".tiff", ".ppm", ".pgm", ".jp2"}
+HIDDEN = (".", "__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")  # how such names begin
+
+pillow_heif.register_heif_opener()
+# Phones take 200 megapixels, and Photoshop writes megabytes of history: both pass Pillow's limits.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff"}
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 def open_photo(photo: Photo) -> Image.Image:
-    """A file, Pillow image or (3, H, W) tensor in [0, 1] as the RGB picture that a viewer shows."""
-    if isinstance(photo, Tensor):
-        check_images(photo[None])
-        return Image.fromarray(photo.mul(255).round().byte().permute(1, 2, 0).cpu().numpy())
+    """A file, Pillow image, (H, W, 3) array or (3, H, W) tensor as an upright sRGB picture."""
+    if isinstance(photo, Tensor | np.ndarray):
+        pixels = as_image(photo).mul(255).round().byte()
+        return Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy())
     if isinstance(photo, Image.Image):
         return _as_shown(photo)
     if not isinstance(photo, str | Path):
-        raise CfxError(
-            f"A photo is a path, a Pillow image or a tensor, not {type(photo).__name__}."
-        )
+        kind = type(photo).__name__
+        raise CfxError(f"A photo is a path, a Pillow image, an array or a tensor, not {kind}.")
+    content = BytesIO(photo_bytes(photo))
     try:
-        with Image.open(BytesIO(photo_bytes(photo))) as image:
+        with Image.open(content) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             return _as_shown(image)
     except Image.DecompressionBombError:
-        raise CfxError(f"{photo} is over the limit of {MAX_PIXELS // 10**6} megapixels.") from None
+        problem = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels."
     except UnidentifiedImageError:
-        raise CfxError(
-            f"{photo} is not a picture in a known format, such as JPEG or PNG."
-        ) from None
-    except (OSError, SyntaxError) as error:
-        raise CfxError(f"Cannot read the photo {photo}: {error}") from error
+        problem = "it is not a picture in a known format, such as JPEG or PNG."
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
+        problem = str(error)
+    raise CfxError(f"Cannot read the photo {photo}: {problem}")
 
 
 def photo_bytes(path: str | Path) -> bytes:
@@ -55,21 +58,61 @@ def photo_bytes(path: str | Path) -> bytes:
         raise CfxError(f"Cannot read the photo {path}: {error.strerror}.") from error
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _as_shown(stored: Image.Image) -> Image.Image:
+    image, profile = ImageOps.exif_transpose(stored), stored.info.get("icc_profile")
+    if image.mode.startswith(("I", "F")):  # Pillow would clip such grey to black or white
+        image = _eight_bits(np.asarray(image))
+        if getattr(stored, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+            image = ImageOps.invert(image)  # this TIFF stores white as 0
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    if image.mode not in ("RGB", "CMYK", "L"):
+        image = image.convert("RGBA").convert("L" if image.mode == "LA" else "RGB")
+    if profile:
+        with suppress(ImageCms.PyCMSError, OSError):  # viewers ignore a profile that does not fit
+            own, shown = ImageCms.ImageCmsProfile(BytesIO(profile)), ImageCms.createProfile("sRGB")
+            if "sRGB" not in ImageCms.getProfileDescription(own):
+                image = ImageCms.profileToProfile(image, own, shown, outputMode="RGB") or image
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    if alpha:
+        image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+    image.info = {}  # it has been acted on, and must not be again
+    return image
+
+
+def _eight_bits(grey: np.ndarray) -> Image.Image:
+    white, low, high = 1 if grey.dtype.kind == "f" else 65535, grey.min(), grey.max()
+    if not 0 <= low <= high <= white or (white > 1 and 0 < high < 4096):
+        raise CfxError(
+            f"its {grey.dtype} values run from {low:g} to {high:g}, so it is unclear which is "
+            "white. Scale them to 8 bits, to the full 16 bits, or to floats from 0 to 1."
+        )
+    return Image.fromarray((grey * (255 / white)).round().astype(np.uint8))
+
+
+def as_image(pixels: Tensor | np.ndarray) -> Tensor:
+    """(3, H, W) in [0, 1], from bytes or such floats, in colour or grey."""
+    if isinstance(pixels, np.ndarray):
+        is_channels_last = pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4)
+        if is_channels_last and pixels.dtype == np.uint8 and pixels.shape[2] == 4:
+            return as_image(np.asarray(open_photo(Image.fromarray(pixels))))
+        pixels = torch.from_numpy(
+            (pixels.transpose(2, 0, 1) if is_channels_last else pixels).copy()
+        )
+    image = pixels.detach().cpu()
+    image = image / 255 if image.dtype == torch.uint8 else image
+    if image.ndim == 2 or (image.ndim == 3 and len(image) == 1):
+        image = image.expand(3, -1, -1)
+    check_images(image[None])
+    return image.float()
 
 
 def check_images(images: Tensor) -> None:
     """Refuse a batch that is not (N, 3, H, W) with floating values in [0, 1]."""
-    if images.ndim != 4 or images.shape[1] != 3:
+    if images.ndim != 4 or images.shape[1] != 3 or not images.numel():
         raise CfxError(f"Images must have the shape (N, 3, H, W), not {tuple(images.shape)}.")
-    low, high = images.detach().aminmax()
+    low, high = (
+        images.detach().aminmax() if images.is_floating_point() else images.float().aminmax()
+    )
     if not (images.is_floating_point() and low >= -1e-3 and high <= 1 + 1e-3):
         raise CfxError(
             f"Images must be floats in [0, 1], not normalised; these are {images.dtype} "
@@ -80,81 +123,33 @@ def check_images(images: Tensor) -> None:
 def list_photos(source: Photo) -> list[Photo]:
     """A folder's photos in name order, a batch's images, or the one photo."""
     if isinstance(source, str | Path) and Path(source).expanduser().is_dir():
-        found = photos_in(Path(source).expanduser())
+        found = list(filter(is_photo, files_in(Path(source).expanduser())))
         if not found:
             raise CfxError(f"The folder {source} holds no photos ({' '.join(sorted(SUFFIXES))}).")
         return list(found)
-    return list(source) if isinstance(source, Tensor) and source.ndim == 4 else [source]
+    is_batch = isinstance(source, Tensor | np.ndarray) and source.ndim == 4
+    return list(source) if is_batch else [source]  # type: ignore[arg-type]
 
 
-def photos_in(folder: Path) -> list[Path]:
-    """The photos anywhere under `folder`, without hidden files and what hidden folders hold."""
-    # Unlike pathlib's, this glob follows links to folders and passes over hidden names.
-    paths = (folder / name for name in glob.glob("**", root_dir=folder, recursive=True))  # noqa: PTH207
-    return sorted(path for path in paths if path.suffix.lower() in SUFFIXES and path.is_file())
+def is_photo(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
 
 
-@dataclass(frozen=True)
-class Geometry:
-    """Scale the short side to `resize`, then keep the central `crop` x `crop` pixels."""
+def files_in(folder: Path, visited: tuple[Path, ...] = ()) -> list[Path]:
+    """The files anywhere under `folder`, without hidden ones and what hidden folders hold.
 
-    resize: int = 256
-    crop: int = 224
-
-    def box(self, size: tuple[int, int]) -> tuple[float, float, float, float]:
-        """Left, top, right and bottom of what is kept, in the pixels of a photo of this size."""
-        scaled = np.array([self.resize * side // min(size) for side in size])
-        corner = np.round((scaled - self.crop) / 2)
-        left, top = corner * size / scaled
-        right, bottom = (corner + self.crop) * size / scaled
-        return left, top, right, bottom
-
-    def image(self, photo: Photo) -> Tensor:
-        """(3, crop, crop) in [0, 1]. A tensor of that shape has been cropped already."""
-        if isinstance(photo, Tensor) and photo.shape == (3, self.crop, self.crop):
-            check_images(photo[None])
-            return photo.detach().float().cpu()
-        return self._window(open_photo(photo)).permute(2, 0, 1).contiguous() / 255
-
-    def mask(self, mask: np.ndarray) -> Tensor:
-        """A photo-sized boolean mask as a (crop, crop) one."""
-        return self._window(Image.fromarray(mask.astype(np.uint8) * 255)) > 127
-
-    def points(self, points: np.ndarray, size: tuple[int, int]) -> Tensor:
-        """Rows of (x, y, part) in the crop's pixels, without those that the crop cuts off."""
-        left, top, right, bottom = self.box(size)
-        moved = torch.tensor(points, dtype=torch.float32).reshape(-1, 3)
-        moved[:, 0] = (moved[:, 0] - left) * self.crop / (right - left)
-        moved[:, 1] = (moved[:, 1] - top) * self.crop / (bottom - top)
-        return moved[((moved[:, :2] >= 0) & (moved[:, :2] < self.crop)).all(1)]
-
-    def _window(self, image: Image.Image) -> Tensor:
-        kept = image.resize((self.crop, self.crop), Image.Resampling.BILINEAR, self.box(image.size))
-        return torch.from_numpy(np.array(kept))
-
-
-def cell_of(points: Tensor, size: int, grid: tuple[int, int]) -> Tensor:
-    """The row-major cell that holds each (x, y) of a `size` x `size` image."""
-    rows, columns = grid
-    return (points[:, 1] * rows / size).long() * columns + (points[:, 0] * columns / size).long()
-
-
-def cell_box(cell: int, size: int, grid: tuple[int, int]) -> tuple[int, int, int, int]:
-    """Left, top, width and height of a row-major cell, in pixels."""
-    rows, columns = grid
-    row, column = divmod(cell, columns)
-    return column * size // columns, row * size // rows, size // columns, size // rows
-
-
-def cell_cover(masks: Tensor, grid: tuple[int, int]) -> Tensor:
-    """The share of each cell that the masks cover: (N, H, W) -> (N, cells)."""
-    return torch.nn.functional.adaptive_avg_pool2d(masks.float()[:, None], grid).flatten(1)
-
-
-def resized(images: Tensor, size: int | Sequence[int]) -> Tensor:
-    """A differentiable, anti-aliased resize of (N, C, H, W) images to a side or to (h, w)."""
-    height, width = (size, size) if isinstance(size, int) else size
-    if images.shape[2:] == (height, width):
-        return images
-    shrinks = height < images.shape[2] or width < images.shape[3]
-    return interpolate(images, (height, width), mode="bilinear", antialias=shrinks)
+    A link to a folder is followed, unless it leads back up or to a folder beside it.
+    """
+    found, visited = [], (*visited, folder.resolve())
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        path = folder / entry.name
+        if entry.name.startswith(HIDDEN):
+            continue
+        if not entry.is_dir():
+            found.append(path)
+        elif not entry.is_symlink() or not (
+            any(above.is_relative_to(path.resolve()) for above in visited)
+            or path.resolve().parent == visited[-1]
+        ):
+            found += files_in(path, visited)
+    return found

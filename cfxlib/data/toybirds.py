@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
 
-from cfxlib.cache import digest
 from cfxlib.data.dataset import Annotated, Attributes, Dataset, Sample
-from cfxlib.data.painting import KEYPOINTS, LOOKS, describe_pose, paint_bird
+from cfxlib.data.toybird_drawing import KEYPOINTS, LOOKS, describe_pose, paint_bird
 from cfxlib.errors import unknown
+from cfxlib.hashing import digest
 
 PARTS = tuple(LOOKS)
 
@@ -47,7 +47,7 @@ class Toybird(Sample):
         return self.draw()
 
     def content(self) -> object:
-        return sorted(self.attributes), self.seed, _painter_version()
+        return sorted(self.attributes), self.seed, _drawing_version()
 
     def with_parts(self, **looks: str) -> "Toybird":
         """This bird in this scene with other parts, as in `bird.with_parts(crown="blue")`."""
@@ -92,8 +92,10 @@ def _attributes(label: int, seed: tuple[int, ...]) -> Attributes:
 
 
 @cache
-def _painter_version() -> str:
-    return digest(*(Path(__file__).with_name(n).read_bytes() for n in ("canvas.py", "painting.py")))
+def _drawing_version() -> str:
+    return digest(
+        *(path.read_bytes() for path in sorted(Path(__file__).parent.glob("toybird_*.py")))
+    )
 
 
 @lru_cache(maxsize=256)

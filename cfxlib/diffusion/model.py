@@ -12,12 +12,12 @@ import torch
 from diffusers import AutoencoderKL, DDIMScheduler, DiffusionPipeline, UNet2DModel
 from torch import Tensor
 
-from cfxlib.cache import digest
-from cfxlib.data.photos import resized
+from cfxlib.data.geometry import resized
 from cfxlib.device import pick_device
 from cfxlib.diffusion.autoencoder import DOWNSCALE, SmallAutoencoder
 from cfxlib.diffusion.training import CARD, Card
 from cfxlib.errors import CfxError, unknown
+from cfxlib.hashing import digest
 from cfxlib.method import checked_settings
 from cfxlib.models.hub import fetching
 from cfxlib.words import plain_name

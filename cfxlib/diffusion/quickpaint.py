@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import affine_grid, avg_pool2d, grid_sample, max_pool2d
 
-from cfxlib.data.photos import resized
+from cfxlib.data.geometry import resized
 from cfxlib.diffusion.ldce import Guidance, Targets, consensus, steer, unit
 from cfxlib.diffusion.model import DiffusionModel
 from cfxlib.diffusion.sampler import Painting, Step, seeded_noise

@@ -15,7 +15,8 @@ from torch import Tensor
 from cfxlib.cache import progress
 from cfxlib.concepts.channels import log_odds
 from cfxlib.concepts.tracing import Concepts
-from cfxlib.data.photos import check_images, resized
+from cfxlib.data.geometry import resized
+from cfxlib.data.photos import check_images
 from cfxlib.device import half_precision
 from cfxlib.diffusion.model import DiffusionModel
 from cfxlib.errors import unknown

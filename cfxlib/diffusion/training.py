@@ -10,13 +10,15 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 from torch.nn.functional import l1_loss, mse_loss
 
-from cfxlib.cache import atomic, cached_images, digest, progress
+from cfxlib.cache import cached_images, progress
 from cfxlib.data.dataset import Dataset
-from cfxlib.data.photos import Geometry
+from cfxlib.data.geometry import Geometry
 from cfxlib.device import half_precision, pick_device
 from cfxlib.diffusion.autoencoder import DOWNSCALE, SmallAutoencoder
 from cfxlib.diffusion.optimiser import optimise
 from cfxlib.errors import CfxError
+from cfxlib.files import atomic
+from cfxlib.hashing import digest
 
 CARD = "cfxlib.json"
 FORMAT = 1

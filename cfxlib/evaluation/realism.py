@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from cfxlib.cache import cached_images
-from cfxlib.data.photos import resized
+from cfxlib.data.geometry import resized
 from cfxlib.models.hub import fetching
 
 INCEPTION = "inception_v3.tv_in1k"
@@ -50,12 +50,20 @@ def fid(real: Tensor, made: Tensor) -> float:
     return float(metric.compute())
 
 
-def realism(originals: Tensor, edited: Tensor) -> dict[str, float]:
-    """FID and KID of edits against their originals, and sFID against the other half's."""
+def kid(real: Tensor, made: Tensor) -> float:
+    """The kernel distance, whose estimate is unbiased only if the two sets are independent."""
     from torchmetrics.image.kid import KernelInceptionDistance
 
-    kid = KernelInceptionDistance(_Given(edited.shape[1]), subsets=1, subset_size=len(edited))
-    kid.update(originals.double(), real=True)
-    kid.update(edited.double(), real=False)
-    crossed = [fid(originals[half::2], edited[1 - half :: 2]) for half in (0, 1)]
-    return {"fid": fid(originals, edited), "sfid": sum(crossed) / 2, "kid": float(kid.compute()[0])}
+    count = min(len(real), len(made))
+    metric = KernelInceptionDistance(_Given(made.shape[1]), subsets=1, subset_size=count)
+    metric.update(real[:count].double(), real=True)
+    metric.update(made[:count].double(), real=False)
+    with torch.random.fork_rng([]):  # it shuffles
+        return float(metric.compute()[0])
+
+
+def realism(originals: Tensor, edited: Tensor) -> dict[str, float]:
+    """FID of edits against their originals; sFID and KID against the other half's originals."""
+    halves = [(originals[half::2], edited[1 - half :: 2]) for half in (0, 1)]
+    sfid, crossed = (sum(distance(*pair) for pair in halves) / 2 for distance in (fid, kid))
+    return {"fid": fid(originals, edited), "sfid": sfid, "kid": crossed}

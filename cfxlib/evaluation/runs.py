@@ -1,143 +1,235 @@
 """`evaluate`: one method on a data set, under the papers' protocol."""
 
 import os
+import re
 import tempfile
 import weakref
-from collections.abc import Iterable
-from dataclasses import asdict
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from shutil import rmtree
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from filelock import FileLock
 
 from cfxlib import __version__
-from cfxlib.cache import batched, digest, progress
-from cfxlib.data.dataset import Dataset
-from cfxlib.data.loading import load_dataset
-from cfxlib.data.photos import Geometry
-from cfxlib.data.toybirds import SPECIES
-from cfxlib.diffusion.relevance import References
-from cfxlib.diffusion.settings import DiffusionSettings
+from cfxlib.cache import progress
+from cfxlib.concepts.relevance import References
+from cfxlib.data.dataset import Sample
+from cfxlib.data.toybirds import SPECIES, Toybird
 from cfxlib.errors import CfxError
-from cfxlib.evaluation.metrics import Record, summarise
-from cfxlib.evaluation.pairs import Query, make_queries
+from cfxlib.evaluation import metrics as scores
+from cfxlib.evaluation.judging import Judge
+from cfxlib.evaluation.metrics import METRICS, Record, summarise
+from cfxlib.evaluation.protocol import Query, make_queries, with_papers_geometry
 from cfxlib.evaluation.realism import inception_features, realism
-from cfxlib.evaluation.records import diffusion_records, swap_record
 from cfxlib.evaluation.store import Run
-from cfxlib.methods import default_model, method_settings
-from cfxlib.models.classifier import Classifier
-from cfxlib.models.fitting import classifier_for
-from cfxlib.swap.methods import swap_settings
+from cfxlib.explanation import Explanation
+from cfxlib.files import atomic, jsonable, write_json
+from cfxlib.hashing import code_digest, digest
+from cfxlib.methods import Method, resolve
+from cfxlib.models.cards import CUSTOM
+from cfxlib.models.labels import accuracy, matched, report
+from cfxlib.models.loading import Model
+
+Score = Callable[[Explanation], Any]
+Scores = Sequence[Score] | Mapping[str, Score]
 
 LIBRARIES = ("torch", "torchvision", "timm", "transformers", "diffusers", "zennit", "pillow")
-PAINT_BATCH = 4
 
 
 def evaluate(
-    data: str | Path | Dataset = "toybirds",
-    method: str = "partswap",
-    model: str | Path | Classifier | None = None,
+    data: Any = "toybirds",
+    method: str | Callable[..., Any] = "partswap",
+    model: Model | None = None,
     *,
     limit: int | None = None,
     seed: int = 0,
     out: str | Path | None = None,
     diffusion: Any = "toybirds",
-    judge: str | Path | Classifier | None = None,
+    judge: Model | Literal[False] | None = None,
     fid: bool = True,
+    metrics: Scores = (),
     **changes: Any,
 ) -> Run:
-    """Explain up to `limit` test photos and score the results; `changes` are method settings.
+    """Explain test photos under the papers' protocol, and score the results.
 
-    A model that does not know the classes gets a head fitted on the train split. With `out`, each
-    record is written there as it finishes, and a second call goes on where the first stopped.
-    Under `torchrun` the processes share the queries, and the last to finish writes the summary.
-    Diffusion methods paint with the model `diffusion`, ask a `judge` that never guides, and
-    measure realism unless `fid` is false.
+    :param data: Anything that `load_dataset` takes.
+    :param method: A built-in method's name, or a function `(clf, photo, distractors, target)`.
+    :param model: A classifier, or anything that `load_classifier` takes. A stock model's name
+        gets the papers' 256 and 224 pixels, and a fitted last layer if it lacks the classes.
+    :param limit: The number of queries; by default, all.
+    :param seed: For the queries, their distractors, and whatever the method draws.
+    :param out: A folder in which each record is kept as it finishes, so that a second call goes
+        on where the first stopped. Under `torchrun` the processes share the queries.
+    :param diffusion: The model that a diffusion method paints with.
+    :param judge: The second classifier, or False for none. Swaps get one only if it is named.
+    :param fid: Whether a judged run also measures FID, sFID and KID.
+    :param metrics: Your own: functions from an `Explanation` to a number, a truth value or None.
+    :param changes: The method's settings.
     """
-    settings = method_settings(method, **changes)
-    if limit is not None and limit < 1:
-        raise CfxError(f"The limit must be 1 or more, not {limit}.")
-    data = load_dataset(data)
-    clf = classifier_for(model or default_model(method), data)
-    queries = make_queries(clf, data, limit, seed)
-    models = {"model": f"{clf.name} {clf.key(whole=True)}"}
-    run = Run(tempfile.mkdtemp(prefix="cfx-") if out is None else out)
-    if out is None:
-        weakref.finalize(run, rmtree, run.folder, ignore_errors=True)
-
-    if isinstance(settings, DiffusionSettings):
-        from cfxlib.diffusion.model import load_diffusion
-
-        painter = load_diffusion(diffusion, clf.device)
-        painter.conditions(clf.classes, [query.target for query in queries[:1]])
-        settings = painter.settings(method, **changes)
-        second = classifier_for(judge or default_judge(clf, data), data)
-        if second.key() == clf.key():
-            raise CfxError("The judge must be another network than the one explained.")
-        models |= {"diffusion": painter.key, "judge": f"{second.name} {second.key(whole=True)}"}
-        references = References(clf, data.train, settings.layer)
-        work = partial(diffusion_records, painter, references, second, data)
-    else:
-        settings = swap_settings(clf, method, **changes)
-
-    asked = [(q.sample.name, q.target, digest(q.sample.content())) for q in queries]
-    identity = {"method": method, "data": data.name, **models, "seed": seed}
-    run.claim({**identity, "queries": len(queries), "photos": digest(asked)}, settings)
-    versions = {"cfxlib": __version__, **models} | {name: version(name) for name in LIBRARIES}
-    header = {"method": method, "seed": seed, "settings": asdict(settings), "versions": versions}
-
-    # Batches are fixed by position, so that no result depends on who ran it or when.
-    size = PAINT_BATCH if isinstance(settings, DiffusionSettings) else 1
-    batches = list(batched(range(len(queries)), size))
-    rank, processes = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    done = run.done()
-    for batch in progress([b for b in batches[rank::processes] if not done.issuperset(b)], method):
-        chosen = [queries[index] for index in batch]
-        records: Iterable[Record]
-        if isinstance(settings, DiffusionSettings):
-            records = work(chosen, settings, [run.image_path(index) for index in batch])
-        else:
-            records = [swap_record(clf, chosen[0], settings)]
-        for index, record in zip(batch, records, strict=True):
-            if index not in done:
-                run.append({"index": index, **_rounded(record), **header})
-
-    with run.lock:
-        is_complete = len(run.done()) == len(queries)
-        if is_complete:
-            run.sort()  # this also drops what the same command, started twice, wrote twice
-        if is_complete and not (run.folder / "summary.json").exists():
-            summary = summarise(run)
-            if isinstance(settings, DiffusionSettings) and fid and len(queries) >= 4:
-                summary |= realism(*run_features(run, clf, queries))
-            run.write("summary.json", {**summary, **identity, "model": clf.name})
-    return run
+    chosen = under_protocol(resolve(method, changes))
+    model = chosen.default_model if model is None else model
+    return Evaluation(data, model, limit, seed, diffusion, judge, fid, metrics).run(chosen, out)
 
 
-def default_judge(clf: Classifier, data: Dataset) -> str | Path:
-    """For toybirds a MobileNet trained on them, since frozen ResNets confuse the look-alikes."""
-    if data.classes == tuple(SPECIES):
-        return Path(__file__).with_name("toybirds_judge")
-    return "resnet18" if "resnet50" in clf.name else "resnet50"
+def under_protocol(method: Method) -> Method:
+    """The method with the protocol's targets, unless its own choice of them was asked for."""
+    if "targets" in method.settings and "targets" not in method.changed:
+        return replace(method, settings=method.settings | {"targets": "given"})
+    return method
 
 
-def run_features(
-    run: Run, clf: Classifier, queries: list[Query]
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Inception's features of a diffusion run's originals, and of its counterfactuals."""
-    whole = Geometry(clf.geometry.crop, clf.geometry.crop)
-    originals = (query.sample.view(clf.geometry).image for query in progress(queries, "FID"))
-    painted = (whole.image(run.image_path(index)) for index in range(len(queries)))
-    return inception_features(originals, clf.device), inception_features(painted, clf.device)
+class Evaluation:
+    """The model, the queries and the judge, which any number of methods then meet."""
 
+    def __init__(
+        self,
+        data: Any,
+        model: Model,
+        limit: int | None,
+        seed: int,
+        diffusion: Any,
+        judge: Model | Literal[False] | None,
+        fid: bool,
+        metrics: Scores,
+    ) -> None:
+        if limit is not None and limit < 1:
+            raise CfxError(f"The limit must be 1 or more, not {limit}.")
+        self.metrics = metrics if isinstance(metrics, Mapping) else {m.__name__: m for m in metrics}
+        for name in self.metrics.keys() & {*METRICS, "attempted", "flipped", "accuracy"}:
+            raise CfxError(f"{name} is the name of a built-in metric: choose another.")
+        self.clf, self.data = matched(with_papers_geometry(model), data)
+        self.queries = make_queries(self.clf, self.data, limit, seed)
+        self.seed, self.diffusion, self.judge_model, self.fid = seed, diffusion, judge, fid
+        self._references: dict[str, References] = {}
 
-def _rounded(value: Any) -> Any:
-    """Four decimals: the digits after them vary with the hardware and the number of threads."""
-    if isinstance(value, dict):
-        return {key: _rounded(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_rounded(item) for item in value]
-    return round(value, 4) if isinstance(value, float) else value
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge(self.judge_model or None, self.clf, self.data)
+
+    @cached_property
+    def accuracy(self) -> dict[str, Any]:
+        return accuracy(self.clf, self.data, most=None)
+
+    @property
+    def about(self) -> list[str]:
+        return report(self.clf, self.data, self.accuracy)
+
+    def is_judged(self, method: Method) -> bool:
+        return not method.is_swap if self.judge_model is None else self.judge_model is not False
+
+    def run(self, method: Method, out: str | Path | None, in_subfolder: bool = False) -> Run:
+        """Record what is missing in `out`, or in a subfolder named for all that it reads."""
+        self.diffusion = method.painter(self.diffusion, self.clf) or self.diffusion
+        identity = self._identity(method)
+        run = Run(tempfile.mkdtemp(prefix="cfx-") if out is None else out)
+        if out is None:
+            weakref.finalize(run, rmtree, run.folder, ignore_errors=True)
+        elif in_subfolder:
+            key = digest(jsonable(identity | {"probe": self.clf.key()}))[:12]
+            run = Run(run.folder / "-".join([*re.findall(r"\w+", method.name), key]))
+        run.claim(identity)
+        versions = {"cfxlib": __version__} | {name: version(name) for name in LIBRARIES}
+        header = {"method": method.name, "seed": self.seed, "versions": versions}
+        rank, processes = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+        with FileLock(run.folder / f".lock{rank}"):  # the same command, started twice, waits
+            share = set(range(rank, len(self.queries), processes))
+            for index in progress(sorted(share - run.done()), method.name):
+                record = self._record(method, self.queries[index], run.image_path(index))
+                run.append({"index": index, **record, **header})
+        wants_fid = self.fid and self.is_judged(method) and len(self.queries) >= 4
+        with run.lock:
+            is_summed = run.is_finished and (not wants_fid or "fid" in run.summary)
+            if len(run.done()) == len(self.queries) and not is_summed:
+                run.sort()
+                summary = summarise(run) | (self._realism(run) if wants_fid else {})
+                summary |= {key: identity[key] for key in ("method", "data", "seed")}
+                summary |= {"model": self.clf.name, "about": self.about}
+                summary |= {
+                    "accuracy": self.accuracy["value"],
+                    "mistakes": self.accuracy["mistakes"],
+                }
+                write_json(run.folder / "summary.json", summary)
+        return run
+
+    def _identity(self, method: Method) -> dict[str, Any]:
+        """All that the records depend on."""
+        clf, asked = self.clf, [(q, q.distractors(method.distractors)) for q in self.queries]
+        read: dict[Sample, None] = dict.fromkeys(
+            s for q, given in asked for s in (q.sample, *given)
+        )
+        if method.settings.get("targets", "given") != "given":
+            read |= dict.fromkeys(self.data.train)
+        pairs = [(q.sample.name, q.target, [s.name for s in given]) for q, given in asked]
+        photos = [digest(sample.content(), *sample.annotations()) for sample in read]
+        paths = [
+            Path(v).expanduser() for v in method.settings.values() if isinstance(v, str | Path)
+        ]
+        files = [path.stat().st_mtime_ns for path in paths if path.is_file()]
+        own_code = code_digest(clf.network) if clf.name == CUSTOM else ""
+        identity = {
+            "method": method.name,
+            "data": self.data.name,
+            "seed": self.seed,
+            "queries": len(self.queries),
+            "preprocessing": clf.preprocessing,
+            "model": digest(clf.network, own_code, clf.geometry, clf.classes, clf.layer),
+            "probe": clf(clf.probe)[:, :8].flatten().tolist(),
+            "inputs": digest(pairs, photos),
+            "code": code_digest([method.function, method.settings, dict(self.metrics), files]),
+            "settings": method.settings,
+        }
+        if method.takes("diffusion"):
+            identity["diffusion"] = self.diffusion.key
+        if self.is_judged(method):
+            identity["judge"] = f"{self.judge.clf.name} {digest(self.judge.clf.network)}"
+        return identity
+
+    def explain(self, method: Method, query: Query) -> tuple[Explanation, list[Any]]:
+        """One query's result, and the views of the query and its distractors."""
+        clf, target, given = self.clf, query.target, query.distractors(method.distractors)
+        views = [sample.view(clf.geometry) for sample in (query.sample, *given)]
+        seed = int(digest(query.seed, query.sample.name)[:12], 16)
+        if (kind := method.settings.get("targets", "given")) != "given":
+            from cfxlib.diffusion.targets import choose_target  # diffusers is slow to import
+
+            layer = method.settings.get("layer", "")
+            references = self._references.setdefault(layer, References(clf, self.data.train, layer))
+            target = choose_target(kind, clf, views[0].image, references, self.data, seed)
+        result = method.run(clf, views, target, seed, self.diffusion)
+        names = {"name": query.sample.name, "label": clf.classes[query.source]}
+        return replace(result, distractors=[s.name for s in given], **names), views  # type: ignore[arg-type]
+
+    @torch.no_grad()
+    def _record(self, method: Method, query: Query, image_path: Path) -> Record:
+        result, (view, *donors) = self.explain(method, query)
+        record = {"query": result.name, **result.record(), "distractors": result.distractors}
+        for edit in record.get("edits", []):
+            donor, grid = donors[edit["distractor"]], self.clf.grid
+            if view.keypoints is not None and donor.keypoints is not None:
+                replaced = scores.parts_in(view, edit["query_cell"], grid)
+                donated = scores.parts_in(donor, edit["distractor_cell"], grid)
+                edit |= scores.keypoint_scores(replaced, donated)
+        if isinstance(query.sample, Toybird) and result.target in SPECIES:
+            label = list(SPECIES).index(result.target)
+            parts = scores.true_parts(query.sample, label, self.clf.geometry)
+            record |= scores.truth_scores(view.image, result.image, parts)
+        if self.is_judged(method):
+            record["judge_agrees"] = self.judge.agrees(result)
+            with atomic(image_path) as draft:
+                result.photo.save(draft, compress_level=1)
+        if self.metrics:
+            record["metrics"] = {name: score(result) for name, score in self.metrics.items()}
+        # The digits after the fourth vary with the hardware and the number of threads.
+        rounded = jsonable(record | {"seconds": result.seconds}, decimals=4)
+        return rounded | {"settings": jsonable(result.settings)}
+
+    def _realism(self, run: Run) -> dict[str, float]:
+        clf, views = self.clf, (q.sample.view(self.clf.geometry) for q in self.queries)
+        originals = (query.sample.image(clf.geometry) for query in progress(self.queries, "FID"))
+        changed = (view.geometry.image(run.image_path(n)) for n, view in enumerate(views))
+        return realism(*(inception_features(one, clf.device) for one in (originals, changed)))

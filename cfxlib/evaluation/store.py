@@ -2,19 +2,24 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock
 
-from cfxlib.cache import atomic
 from cfxlib.errors import CfxError
 from cfxlib.evaluation.metrics import Record
-from cfxlib.settings import Settings
+from cfxlib.files import atomic, jsonable, read_json, write_json
+from cfxlib.hashing import agree
 
 FORMAT = 1
+HASHED = {  # what it means that a hash in run.json has changed
+    "inputs": "a photo or its annotations changed",
+    "model": "the model's weights or code changed",
+    "probe": "the model answers differently",
+    "code": "the method, a metric or a file that they read changed",
+}
 
 
 class Run:
@@ -31,34 +36,42 @@ class Run:
     def __iter__(self) -> Iterator[Record]:
         return (record for _, record in self._lines())
 
-    @cached_property
+    @property
+    def is_finished(self) -> bool:
+        return (self.folder / "summary.json").exists()
+
+    @property
     def summary(self) -> dict[str, Any]:
-        return json.loads((self.folder / "summary.json").read_text(encoding="utf-8"))
+        """The counts, the reasons for failure, and each metric's mean."""
+        return read_json(self.folder / "summary.json", dict)
 
     def image_path(self, index: int) -> Path:
-        """Where a diffusion run keeps a query's counterfactual."""
+        """Where a judged run keeps a query's counterfactual."""
         return self.folder / "images" / f"{index:05}.png"
 
-    def claim(self, identity: dict[str, Any], settings: Settings) -> None:
+    def claim(self, identity: dict[str, Any]) -> None:
         """Make the folder this run's, or refuse it if it holds anything else."""
-        identity = {"format": FORMAT, **identity, "settings": asdict(settings)}
-        path = self.folder / "run.json"
-        if self.folder.is_file() or (
-            any(not entry.name.startswith(".") for entry in self.folder.glob("*"))
-            and not path.exists()
-        ):
+        path, asked = self.folder / "run.json", jsonable({"format": FORMAT, **identity})
+        is_used = any(not entry.name.startswith(".") for entry in self.folder.glob("*"))
+        if self.folder.is_file() or (is_used and not path.exists()):
             raise CfxError(f"{self.folder} holds other files: choose a new folder.")
         self.folder.mkdir(parents=True, exist_ok=True)
         with self.lock:
             if not path.exists():
-                self.write("run.json", identity)
-        stored = json.loads(path.read_bytes())
-        # A setting that the stored run predates had the value that its class defaults to.
-        stored["settings"] = asdict(type(settings)()) | stored["settings"]
-        stored, asked = _flat(stored), _flat(identity)
-        if changed := [key for key in stored if stored[key] != asked.get(key)]:
+                write_json(path, asked)
+        stored = read_json(path, dict, FORMAT)
+        if "inputs" not in stored:
+            raise CfxError(
+                f"{self.folder} was written before cfxlib 0.3.0, and does not say all that it "
+                "read. It can be opened, but not added to: choose a new folder."
+            )
+        if agree(torch.tensor(stored.get("probe", [0.0])), torch.tensor(asked["probe"])):
+            stored["probe"] = asked["probe"]
+        stored, asked = (one.pop("settings", {}) | one for one in (stored, asked))
+        if changed := [key for key in stored | asked if stored.get(key) != asked.get(key)]:
             details = "; ".join(
-                f"{key} was {stored[key]}, is {asked.get(key)}" for key in changed[:3]
+                HASHED.get(key) or f"{key} was {stored.get(key)}, is {asked.get(key)}"
+                for key in changed[:3]
             )
             raise CfxError(
                 f"{self.folder} holds a run with other settings ({details}): choose a new folder."
@@ -77,16 +90,12 @@ class Run:
             file.write(json.dumps({"format": FORMAT, **record}).encode() + b"\n")
 
     def sort(self) -> None:
-        """Put the records in the order of their queries, whoever wrote them when."""
+        """Put the records in the order of their queries, once each, whoever wrote them when."""
         offsets = {record["index"]: offset for offset, record in self._lines()}
         with atomic(self.log) as draft, self.log.open("rb") as old, draft.open("wb") as new:
             for index in sorted(offsets):
                 old.seek(offsets[index])
                 new.write(old.readline())
-
-    def write(self, name: str, content: dict[str, Any]) -> None:
-        with atomic(self.folder / name) as draft:
-            draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
     def _lines(self) -> Iterator[tuple[int, Record]]:
         if not self.log.exists():
@@ -96,17 +105,11 @@ class Run:
             for number, line in enumerate(file, 1):
                 if line.endswith(b"\n") and line.strip():
                     try:
-                        record = json.loads(line)
-                    except ValueError:
-                        raise CfxError(
-                            f"{self.log}, line {number}, is damaged: delete it."
-                        ) from None
-                    if record["format"] > FORMAT:
+                        is_newer = (record := json.loads(line))["format"] > FORMAT
+                    except (ValueError, KeyError, TypeError):
+                        where = f"{self.log}, line {number},"
+                        raise CfxError(f"{where} is damaged: delete it.") from None
+                    if is_newer:
                         raise CfxError(f"{self.log} was written by a newer cfxlib: upgrade.")
                     yield offset, record
                 offset += len(line)
-
-
-def _flat(identity: dict[str, Any]) -> dict[str, Any]:
-    plain = json.loads(json.dumps(identity))  # tuples become lists
-    return plain.pop("settings") | plain

@@ -1,108 +1,173 @@
-"""A classifier with its class names and preprocessing, split into features and head."""
+"""A classifier with its class names and preprocessing."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cfxlib.cache import cached_rows, digest, save_tensors
-from cfxlib.data.photos import Geometry, check_images
+from cfxlib.cache import behaviour_key, cached_rows
+from cfxlib.data.geometry import Geometry, resized
+from cfxlib.data.photos import check_images
 from cfxlib.device import full_precision
-from cfxlib.errors import CfxError, unknown
-from cfxlib.models.split import split_network, weights_stamp
+from cfxlib.errors import CfxError, briefly, unknown
+from cfxlib.hashing import code_digest, digest
+from cfxlib.models.cards import CUSTOM, save_classifier
+from cfxlib.models.outputs import find_reader
+from cfxlib.models.split import Split, split_network, weights_stamp
 from cfxlib.words import plain_name
 
-CARD, WEIGHTS, FORMAT = "classifier.json", "model.safetensors", 1
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+LUMA = (0.299, 0.587, 0.114)  # as Pillow and torchvision make grey
 
 
+class InputRefused(CfxError):
+    """The network raised an error on what its preprocessing gives."""
+
+
+@dataclass(eq=False, repr=False)
 class Classifier:
-    """`head(features(images))` equals `classifier(images)`. Make one with `load_classifier`."""
+    """Call it on images in [0, 1] for logits. Make one with `load_classifier`."""
 
-    def __init__(
-        self,
-        network: nn.Module,
-        *,
-        name: str,
-        device: torch.device,
-        classes: Sequence[str] | None = None,
-        split: str | None = None,
-        geometry: Geometry = Geometry(),
-        mean: Sequence[float] = IMAGENET_MEAN,
-        std: Sequence[float] = IMAGENET_STD,
-        wordnet_ids: Sequence[str] = (),
-    ) -> None:
-        self.network = network.to(device).float().eval().requires_grad_(False)
-        self.name, self.device, self.geometry = name, device, geometry
-        self.mean, self.std, self.wordnet_ids = tuple(mean), tuple(std), tuple(wordnet_ids)
-        shape = (2, 3, geometry.crop, geometry.crop)
-        probe = self.normalise(torch.rand(shape, generator=torch.Generator().manual_seed(0)))
-        probe[1] = probe[1].sort().values  # two patches of noise would look alike to the network
+    network: nn.Module
+    _: KW_ONLY
+    name: str
+    device: torch.device
+    classes: Sequence[str] = ()  #: The names of its outputs, or their numbers.
+    geometry: Geometry = field(default_factory=Geometry)  #: What it sees of a photo.
+    mean: Sequence[float] = IMAGENET_MEAN
+    std: Sequence[float] = IMAGENET_STD
+    channels: str = "RGB"  # or "BGR", or "L" for grey
+    layer: str | None = None  # where it is to be split
+    wordnet_ids: Sequence[str] = ()
+    is_named: bool = True  # else `classes` are only the outputs' numbers
+    origin: str = "own"  # or "stock", or "headless": only these may be given a new last layer
+    weights: str = ""  # the user's file
+    fitted_on: str = ""  # the data that its last layer was fitted to
+
+    def __post_init__(self) -> None:
+        self.network.to(self.device).float().eval()
+        for weight in self.network.parameters():
+            weight.requires_grad_(False)
+        self.mean, self.std = tuple(self.mean), tuple(self.std)
+        if len(self.mean) not in (1, 3) or len(self.std) not in (1, 3) or 0 in self.std:
+            raise CfxError(f"mean and std are 1 or 3 numbers, std not 0: {self.mean}, {self.std}.")
+        probe = self.normalise(self.probe)
         try:
-            logits = self.network(probe[:1])
-        except (RuntimeError, AssertionError) as error:
-            raise CfxError(f"The network fails on images of shape {shape[1:]}: {error}") from error
-        if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
-            raise CfxError("The network must return a tensor (N, classes), with 2 classes or more.")
-        self.classes = tuple(map(str, range(logits.shape[1]) if classes is None else classes))
-        if len(self.classes) != logits.shape[1]:
-            raise CfxError(f"{len(self.classes)} class names for {logits.shape[1]} outputs.")
-        self.split, trunk, head = split_network(self.network, split, probe)
-        self.trunk, self.head = trunk.eval(), head.eval()
-        self._keys: dict[tuple, str] = {}
+            output, alone = self.network(probe), self.network(probe[1:])
+        except Exception as error:  # the user's code may raise anything
+            raise InputRefused(
+                f"The network fails on input of shape {tuple(probe.shape)}. Give its preprocessing "
+                f"(transform=, or --size and --crop). It said: {briefly(error)}"
+            ) from error
+        self.logits = find_reader(self.network, probe, output, len(self.classes) or None)
+        together, alone = self.logits(output), self.logits(alone)
+        if not together.isfinite().all():
+            raise CfxError("The network's scores are not finite.")
+        if (together[1:] - alone).abs().max() > 0.01 + 0.02 * together.abs().max():
+            raise CfxError("The network answers one picture differently each time: call .eval().")
+        self.is_named &= bool(self.classes)
+        self.classes = tuple(self.classes or map(str, range(together.shape[1])))
+        if len(self.classes) != together.shape[1]:
+            raise CfxError(f"{len(self.classes)} class names for {together.shape[1]} outputs.")
+        self._known: dict[tuple, Any] = {}
 
     def __repr__(self) -> str:
-        return f"Classifier({self.name}, {len(self.classes)} classes, split at {self.split})"
+        return f"Classifier({self.name}, {len(self.classes)} classes)"
+
+    def __str__(self) -> str:
+        fitted = f", with a new last layer fitted to {self.fitted_on}" * bool(self.fitted_on)
+        return self.name + f" from {self.weights}" * bool(self.weights) + fitted
+
+    @property
+    def preprocessing(self) -> str:
+        """Its preprocessing, in words."""
+        mean, std = (" ".join(f"{x:.4g}" for x in stats) for stats in (self.mean, self.std))
+        order = {"L": ", grey", "BGR": ", BGR"}.get(self.channels, "")
+        return f"{self.geometry}{order}, mean {mean}, std {std}"
 
     @cached_property
-    def cells(self) -> int:
-        """How many cells its grid has."""
-        side = self.geometry.crop
-        return self.features(torch.zeros(1, 3, side, side))[0, 0].numel()
+    def probe(self) -> Tensor:
+        """Two fixed images, of coloured blotches and grain, that tell networks apart."""
+        rng, shape = torch.Generator().manual_seed(0), self.geometry.shape
+        blotches = resized(torch.rand(2, 3, 5, 6, generator=rng), shape)
+        return blotches.lerp(torch.rand(2, 3, *shape, generator=rng), 0.3)
 
     def normalise(self, images: Tensor) -> Tensor:
-        mean, std = torch.tensor([self.mean, self.std], device=self.device)[..., None, None]
-        return (images.to(self.device, torch.float32) - mean) / std
+        """The network's input for images (N, 3, H, W) in [0, 1]."""
+        images = images.to(self.device, torch.float32)
+        mean, std, luma = (images.new_tensor(x)[:, None, None] for x in (self.mean, self.std, LUMA))
+        if self.channels == "L":
+            images = (images * luma).sum(1, keepdim=True)
+        return ((images.flip(1) if self.channels == "BGR" else images) - mean) / std
 
+    @full_precision()
     def __call__(self, images: Tensor) -> Tensor:
         """Logits (N, classes) of images (N, 3, H, W) in [0, 1]."""
-        return self.head(self.features(images))
+        check_images(images)
+        return self.logits(self.network(self.normalise(images))).to(self.device)
+
+    @cached_property
+    def _split(self) -> Split:
+        return split_network(self.network, self.logits, self.layer, self.normalise(self.probe))
+
+    @property
+    def split(self) -> str:
+        """The layer whose output is the grid of cells. The network is split when first asked."""
+        return self._split.layer
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The rows and columns of its cells."""
+        return self._split.grid
+
+    @property
+    def head(self) -> nn.Module:
+        """From cells to logits: `head(features(images))` equals `classifier(images)`."""
+        return self._split.head
 
     @full_precision()
     def features(self, images: Tensor) -> Tensor:
         """Cells (N, C, h, w) of images (N, 3, H, W) in [0, 1]."""
         check_images(images)
-        return self.trunk(self.normalise(images))
+        return self._split.trunk(self.normalise(images))
 
     def cached_features(self, images: Iterable[Tensor]) -> Iterator[Tensor]:
         """Each image's cells (C, h, w), through the disk cache."""
+        key = self._key(self._split.trunk, self.features)
         rows = cached_rows(
-            "features", self.key(), images, lambda x: [x], lambda xs: self.features(torch.stack(xs))
+            "features", key, images, lambda x: [x], lambda xs: self.features(torch.stack(xs))
         )
         return (row.to(self.device) for row in rows)
 
-    def key(self, whole: bool = False) -> str:
-        """A hash of the preprocessing and of the trunk's weights, or of the `whole` network's."""
-        module = self.network if whole else self.trunk
+    def key(self) -> str:
+        """A hash of its weights, its code, its normalisation and its answer to the probe."""
+        return self._key(self.network, self)
+
+    @torch.no_grad()
+    def _key(self, module: nn.Module, answer: Any) -> str:
         # Hashing takes longer than a search, so it is redone only when a weight was written to.
-        stamp = (self.mean, self.std, weights_stamp(module))
-        if stamp not in self._keys:
-            self._keys[stamp] = digest(module, repr(module), self.split, self.mean, self.std)
-        return self._keys[stamp]
+        if (stamp := weights_stamp(module)) not in self._known:
+            self._known[stamp] = digest(module)
+        make = digest(self._known[stamp], code_digest(module), self.mean, self.std, self.channels)
+        # The user's own code may read anything, so only its answer shows that it is unchanged.
+        if (make,) not in self._known or self.name == CUSTOM:
+            self._known[make,] = behaviour_key(make, answer(self.probe))
+        return self._known[make,]
 
     def classes_named(self, name: str) -> list[int]:
-        """The classes with this name (in any letter case), WordNet id or synonym."""
+        """The classes with this name (in any letter case), or ImageNet's id or synonym for it."""
         plain, numbered = plain_name(name), list(enumerate(self.classes))
+        synonyms = numbered if self.wordnet_ids else []
         return (
             [i for i, label in numbered if label == name]
             or [i for i, label in numbered if plain_name(label) == plain]
             or [i for i, synset in enumerate(self.wordnet_ids) if plain.startswith(synset)]
-            or [i for i, label in numbered if plain in map(plain_name, label.split(","))]
+            or [i for i, label in synonyms if plain in map(plain_name, label.split(","))]
         )
 
     def class_index(self, name: str | int) -> int:
@@ -124,15 +189,4 @@ class Classifier:
 
     def save(self, folder: str | Path) -> Path:
         """Write the weights as safetensors, with a card that `load_classifier(folder)` reads."""
-        folder = Path(folder).expanduser()
-        if (folder / CARD).exists() or (folder / WEIGHTS).exists():
-            raise CfxError(f"{folder} holds a model already: choose a new folder.")
-        save_tensors(self.network.state_dict(), folder / WEIGHTS)
-        card = {"format": FORMAT, **self.settings(), "geometry": asdict(self.geometry)}
-        (folder / CARD).write_text(json.dumps(card, indent=1) + "\n", encoding="utf-8")
-        return folder
-
-    def settings(self) -> dict:
-        """The keyword arguments that make this classifier again from its network."""
-        names = ("name", "classes", "split", "geometry", "mean", "std", "wordnet_ids")
-        return {name: getattr(self, name) for name in names}
+        return save_classifier(self, Path(folder).expanduser())

@@ -1,17 +1,14 @@
-"""Fetching weights by name, and reading checkpoints without running any code in them."""
+"""Fetching models by name."""
 
-import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from cfxlib.errors import CfxError
+from cfxlib.errors import CfxError, briefly
 
 
 @contextmanager
@@ -21,10 +18,9 @@ def fetching(name: str | Path) -> Iterator[None]:
         yield
     except CfxError:
         raise
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
+    except Exception as error:  # the hub's time-outs share no base class with its other errors
         raise CfxError(
-            f"Cannot load the model {name}: check its name and the network. ({cause})"
+            f"Cannot load the model {name}: check its name and the network. ({briefly(error)})"
         ) from error
 
 
@@ -42,27 +38,3 @@ def hub_weights(name: str) -> dict[str, Tensor]:
 
     with fetching(name):
         return load_file(hf_hub_download(name, "model.safetensors"))
-
-
-def read_checkpoint(path: str | Path) -> dict[str, Tensor]:
-    """A state dict from a safetensors or PyTorch file, as training loops usually save it."""
-    path = Path(path).expanduser()
-    state: Any
-    try:
-        if path.suffix.lower() == ".safetensors":
-            state = load_file(path)
-        else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise CfxError(
-            f"{path} is not a plain file of tensors, and loading it could run code. "
-            "Save `model.state_dict()` instead."
-        ) from None
-    except (OSError, RuntimeError, EOFError, SafetensorError) as error:
-        raise CfxError(f"Cannot read the checkpoint {path}: {error}") from error
-    for wrapper in ("state_dict", "model_state_dict", "model"):
-        if isinstance(state, dict) and isinstance(state.get(wrapper), dict):
-            state = state[wrapper]
-    if not (isinstance(state, dict) and state and all(map(torch.is_tensor, state.values()))):
-        raise CfxError(f"{path} does not hold a state dict.")
-    return {k.removeprefix("module.").removeprefix("_orig_mod."): v for k, v in state.items()}

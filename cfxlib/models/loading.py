@@ -1,178 +1,173 @@
 """`load_classifier`: from a name, a saved folder or the user's own network."""
 
 import copy
-import json
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cfxlib.data.photos import Geometry
+from cfxlib.data.class_files import Classes, class_list
+from cfxlib.data.geometry import Geometry
 from cfxlib.device import pick_device
-from cfxlib.errors import CfxError, unknown
-from cfxlib.models.classifier import CARD, FORMAT, WEIGHTS, Classifier
-from cfxlib.models.hub import from_transformers, hub_weights, read_checkpoint
+from cfxlib.errors import CfxError, briefly
+from cfxlib.models import architectures
+from cfxlib.models.cards import CARD, CUSTOM, WEIGHTS, read_card
+from cfxlib.models.checkpoints import Checkpoint, is_torchscript, load_state, read_checkpoint
+from cfxlib.models.classifier import IMAGENET_MEAN, IMAGENET_STD, Classifier, InputRefused
+from cfxlib.models.preprocessing import measured
 
-DEFAULT_WEIGHTS = {"resnet50": "a1_in1k", "resnet18": "a1_in1k", "vgg16": "tv_in1k"}
-# These are built from torchvision's classes, for which the exact scorer and zennit are written.
-PLAIN = re.compile(r"resnet(18|34|50|101|152)|vgg(11|13|16|19)(_bn)?")
-VGG_LAYERS = {
-    "pre_logits.fc1": "classifier.0",
-    "pre_logits.fc2": "classifier.3",
-    "head.fc": "classifier.6",
-}
-CUSTOM = "custom network"
+Model = str | Path | Classifier | Callable[[Tensor], Any]
 
 
 @torch.inference_mode(False)
+@torch.no_grad()
 def load_classifier(
-    model: str | Path | nn.Module = "resnet50",
+    model: str | Path | Callable[[Tensor], Any] = "resnet50",
     *,
     checkpoint: str | Path | None = None,
-    classes: Sequence[str] | None = None,
+    classes: Classes | None = None,
+    transform: Any = None,
     split: str | None = None,
     geometry: Geometry | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
+    mean: Sequence[float] | float | None = None,
+    std: Sequence[float] | float | None = None,
     device: str | torch.device | None = None,
 ) -> Classifier:
-    """Load a classifier and split it into features and head.
+    """Load a classifier with its preprocessing.
 
-    `model` is a timm name, `torchvision/NAME`, a transformers name or folder, a folder written by
-    `Classifier.save`, or a module. A module is copied, so the caller's is never changed.
-    `checkpoint` holds weights to use in place of the pretrained ones. `split` names the layer
-    whose output is the grid of cells; `geometry`, `mean` and `std` are the preprocessing.
+    :param model: A timm name, `torchvision/NAME`, a transformers name or folder, a TorchScript
+        file, a folder from `Classifier.save`, a module (which is copied), or any function from a
+        batch of preprocessed images to scores.
+    :param checkpoint: A file of weights to use in place of the model's. It is never run as code.
+    :param classes: The outputs' names: a list, a mapping such as `class_to_idx`, or a file.
+    :param transform: Your validation transform: torchvision's, timm's, a weights preset, a
+        transformers processor, or any function from a Pillow image to a tensor.
+    :param split: The layer whose output is the grid of cells, for the swap methods.
+    :param geometry: With `mean` and `std`, the preprocessing in place of a `transform`.
+    :param device: By default the first of CUDA, MPS and the CPU; for a plain function, the CPU.
     """
-    where = pick_device(device)
-    state = None if checkpoint is None else read_checkpoint(checkpoint)
-    settings: dict[str, Any]
+    given = {"geometry": geometry, "mean": mean, "std": std}
+    given = {key: value for key, value in given.items() if value is not None}
+    given |= {key: np.ravel(given[key]).tolist() for key in given.keys() - {"geometry"}}  # type: ignore[arg-type]
+    if transform is not None and given:
+        raise CfxError("Give a transform, or geometry, mean and std, but not both.")
+    own = None if checkpoint is None else read_checkpoint(checkpoint)
+    network, settings = _network(model, own, geometry)
+    if hasattr(network, "transform_input") and own and isinstance(model, str):
+        raise CfxError(
+            f"A checkpoint of {model} does not say whether transform_input was on: "
+            "pass the module in Python, or save it as TorchScript."
+        )
+    if own:
+        settings["weights"] = Path(str(checkpoint)).name
+    if classes is not None or (own and own.classes and "classes" not in settings):
+        names = class_list(own.classes if own and classes is None else classes)  # type: ignore[arg-type]
+        settings |= {"classes": names, "is_named": True, "wordnet_ids": (), "origin": "own"}
+    default, find = settings.pop("transform", None), settings.pop("find_transform", None)
+    is_models_own = settings.pop("is_models_own", True) and transform is None
+    if transform is None and len(given) < 3 and not isinstance(settings.get("geometry"), Geometry):
+        if settings.get("geometry") == "transform" and geometry is None:
+            raise CfxError(f"{model} was saved with a transform of your own: give it again.")
+        transform = find() if find else default
+    settings |= {"layer": split} if split else {}
+    settings["device"] = pick_device(device or ("cpu" if isinstance(network, _Calling) else None))
+
+    def classifier(grey: bool) -> Classifier:
+        found: dict[str, Any] = {"mean": IMAGENET_MEAN, "std": IMAGENET_STD} | settings
+        if transform is not None:
+            preprocessing = measured(transform, grey and not is_models_own, is_models_own)
+            is_stored = is_models_own and "mean" in settings  # a card has the user's own values
+            found |= {"geometry": preprocessing["geometry"]} if is_stored else preprocessing
+        found |= given
+        if grey:
+            stats = {key: [float(np.mean(found[key]))] for key in ("mean", "std")}
+            found |= {"channels": "L", **stats}
+        return Classifier(network, **found)
+
+    try:
+        clf = classifier(grey=False)
+    except InputRefused as refusal:
+        try:
+            clf = classifier(grey=True)
+        except CfxError:
+            raise refusal from refusal.__cause__
+    if split:
+        clf.layer = clf.split  # a layer that does not work is refused now
+    return clf
+
+
+def _network(model: Any, own: Checkpoint | None, geometry: Geometry | None) -> architectures.Built:
     if isinstance(model, nn.Module):
-        network, settings = copy.deepcopy(model), {"name": CUSTOM}
-        if state is not None:
-            _load(network, state, CUSTOM)
-    elif (folder := Path(model).expanduser()).joinpath(CARD).exists():
-        settings = _read_card(folder)
-        network, _ = _build(settings["name"], state or read_checkpoint(folder / WEIGHTS))
-    elif (folder / "preprocessor_config.json").exists():
-        network, settings = _build_from_transformers(str(folder.resolve()), state)
-    elif isinstance(model, Path) or model.startswith((".", "/", "~")) or folder.is_file():
+        return _from_module(model, own)
+    if not isinstance(model, str | Path):
+        if not callable(model) or isinstance(model, Classifier | type) or own:
+            kind = type(model).__name__
+            raise CfxError(f"A model is a name, a folder, a module or a function, not this {kind}.")
+        return _Calling(model), {"name": CUSTOM}
+    path = Path(model).expanduser()
+    if (path / CARD).exists():
+        card = read_card(path)
+        geometry = geometry or (card["geometry"] if not isinstance(card["geometry"], str) else None)
+        network, settings = _network(card["name"], own or read_checkpoint(path / WEIGHTS), geometry)
+        return network, settings | card | {"weights": path.resolve().name}
+    if path.is_file() and is_torchscript(path):
+        network, settings = _from_module(torch.jit.load(path, "cpu"), own)
+        return network, settings | {"weights": path.name}
+    if path.name in (WEIGHTS, "pytorch_model.bin") and path.with_name("config.json").exists():
+        path = path.parent
+    if (path / "config.json").exists():
+        name = str(path.resolve())
+        network, settings = architectures.build_from_transformers(name, own, is_folder=True)
+    elif isinstance(model, Path) or model.startswith((".", "/", "~")) or path.is_file():
         raise CfxError(
             f"{model} is not a saved classifier (no {CARD} in it). For a file of weights, "
             "name the architecture as the model and give the file as the checkpoint."
         )
     else:
-        network, settings = _build(model, state)
-    given = {"classes": classes, "split": split, "geometry": geometry, "mean": mean, "std": std}
-    settings |= {key: value for key, value in given.items() if value is not None}
-    if classes is not None:
-        settings.pop("wordnet_ids", None)
-    return Classifier(network, device=where, **settings)
+        network, settings = architectures.build(name := model, own, geometry)
+    return network, settings | {"name": name}
 
 
-def _read_card(folder: Path) -> dict[str, Any]:
+def _from_module(module: nn.Module, own: Checkpoint | None) -> architectures.Built:
     try:
-        card = json.loads((folder / CARD).read_text(encoding="utf-8-sig"))
-        version, card["geometry"] = card.pop("format"), Geometry(**card["geometry"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise CfxError(f"{folder / CARD} is damaged: {error!r}") from error
-    if version > FORMAT:
-        raise CfxError(f"{folder} was saved by a newer cfxlib (format {version}): upgrade.")
-    if card["name"] == CUSTOM:
+        network = _bare(copy.deepcopy(_bare(module, inside=False)))
+    except Exception as error:  # the user's module may hold anything
         raise CfxError(
-            f"{folder} holds weights of your own network, which only your code can build: "
-            f"use load_classifier(network, checkpoint='{folder / WEIGHTS}', classes=...)."
-        )
-    return card
+            f"The network cannot be copied ({briefly(error)}). Put it in eval mode, and pass "
+            "`lambda images: network(images)`."
+        ) from error
+    if own:
+        load_state(network, own.state, CUSTOM)
+    if getattr(network, "num_classes", None) == 0:
+        raise CfxError("The network has no last layer, so it gives features and not classes.")
+    settings: dict[str, Any] = {}
+    if hasattr(network, "save_pretrained") and hasattr(network, "config"):
+        settings = architectures.transformers_settings(network, str(network.name_or_path))
+    for part in network.modules():
+        with suppress(AttributeError):  # only timm's networks have one
+            settings = settings or architectures.timm_settings(part.pretrained_cfg, Checkpoint({}))  # type: ignore[arg-type]
+    return network, settings | {"name": CUSTOM}
 
 
-def _build(name: str, state: dict[str, Tensor] | None) -> tuple[nn.Module, dict[str, Any]]:
-    import timm
-    import torchvision
-
-    source, _, short = name.rpartition("/")
-    if source not in ("", "timm", "torchvision"):
-        return _build_from_transformers(name, state)
-    architecture, _, tag = short.lower().partition(".")
-    known = torchvision.models.list_models() if source == "torchvision" else timm.list_models()
-    if architecture not in known:
-        raise unknown("model", name, [*DEFAULT_WEIGHTS, *known])
-    settings: dict[str, Any] = {"name": name}
-    if source != "torchvision":
-        tag = tag or DEFAULT_WEIGHTS.get(architecture, "")
-        try:
-            config = timm.get_pretrained_cfg(f"{architecture}.{tag}" if tag else architecture)
-        except RuntimeError:
-            raise unknown("model", name, timm.list_pretrained(f"{architecture}.*")) from None
-        size = config.input_size[-1]
-        settings |= {"mean": config.mean, "std": config.std}
-        settings["geometry"] = Geometry(round(size / 0.875), size)
-    if state is None:
-        if source == "torchvision" or not config.hf_hub_id:
-            raise CfxError(f"{name} has no weights on the hub: give a checkpoint.")
-        state = hub_weights(config.hf_hub_id)
-        if config.num_classes == 1000:
-            imagenet = timm.data.ImageNetInfo()
-            settings["classes"] = [imagenet.index_to_description(i) for i in range(1000)]
-            settings["wordnet_ids"] = imagenet.label_names()
-
-    def create(**options: int) -> nn.Module:
-        if source == "torchvision" or PLAIN.fullmatch(architecture):
-            return torchvision.models.get_model(architecture, **options)
-        return timm.create_model(architecture, **options)
-
-    if architecture.startswith("vgg"):  # timm stores the dense layers as convolutions
-        for key in [key for key in state if key.rpartition(".")[0] in VGG_LAYERS]:
-            layer, _, kind = key.rpartition(".")
-            value = state.pop(key)
-            state[f"{VGG_LAYERS[layer]}.{kind}"] = value.flatten(1) if value.ndim > 1 else value
-    # Random weights take longer to draw than real ones to read, and plain networks need none.
-    with (
-        torch.device("meta" if PLAIN.fullmatch(architecture) else "cpu"),
-        torch.random.fork_rng([]),
-    ):
-        network = create(num_classes=_class_count(create, state))
-    _load(network, state, name)
-    return network.to(memory_format=torch.channels_last), settings  # type: ignore[call-overload]
+def _bare(network: Any, inside: bool = True) -> nn.Module:
+    """The network without `torch.compile` or `DataParallel`, which hide its layers from hooks."""
+    parallel = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+    while isinstance(network, parallel) or "_orig_mod" in dict(network.named_children()):
+        network = network.module if isinstance(network, parallel) else network._orig_mod
+    for name, child in list(network.named_children()) if inside else ():
+        if (bare := _bare(child)) is not child:
+            setattr(network, name, bare)
+    return network
 
 
-def _class_count(create: Any, state: dict[str, Tensor]) -> int:
-    with torch.device("meta"):
-        last = list(create(num_classes=2).state_dict())[-1]
-    return len(state[last]) if last in state else 2
-
-
-def _load(network: nn.Module, state: dict[str, Tensor], name: str) -> None:
-    try:
-        network.load_state_dict(state, assign=True)
-    except RuntimeError as error:
-        cause = " ".join(str(error).split())[:300]
-        raise CfxError(f"The checkpoint does not fit {name}. {cause}") from error
-
-
-class _Logits(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+class _Calling(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Any]) -> None:
         super().__init__()
-        self.model = model
+        self.function = function
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.model(images).logits
-
-
-def _build_from_transformers(name: str, state: dict[str, Tensor] | None) -> tuple[nn.Module, dict]:
-    model = from_transformers("AutoModelForImageClassification", name, use_safetensors=True)
-    processor = from_transformers("AutoImageProcessor", name)
-    size = getattr(model.config, "image_size", 224)
-    settings = {"name": name, "mean": processor.image_mean, "std": processor.image_std}
-    settings["geometry"] = Geometry(round(size / 0.875), size)
-    network = _Logits(model)
-    if state is None:
-        settings["classes"] = [model.config.id2label[i] for i in range(model.config.num_labels)]
-    else:
-        state = {f"model.{key.removeprefix('model.')}": value for key, value in state.items()}
-        if (weight := state.get("model.classifier.weight")) is not None:
-            model.classifier = nn.Linear(weight.shape[1], len(weight))
-        _load(network, state, name)
-    return network, settings
+    def forward(self, images: Tensor) -> Any:
+        return self.function(images)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from cfxlib.cache import cached_images
-from cfxlib.data.photos import resized
+from cfxlib.data.geometry import resized
 from cfxlib.device import linear
 from cfxlib.models.classifier import IMAGENET_MEAN, IMAGENET_STD
 from cfxlib.models.hub import from_transformers

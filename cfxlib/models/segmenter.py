@@ -14,7 +14,8 @@ from torch.nn.functional import interpolate
 from cfxlib.cache import cached_rows
 from cfxlib.data.dataset import View
 from cfxlib.errors import CfxError
-from cfxlib.models.hub import hub_weights, read_checkpoint
+from cfxlib.models.checkpoints import read_checkpoint
+from cfxlib.models.hub import hub_weights
 from cfxlib.models.parts import SIDE, objectness, patch_features
 
 SIZES = {768: "vit_b", 1024: "vit_l", 1280: "vit_h"}  # by the encoder's width
@@ -81,7 +82,7 @@ def points_on_object(image: Tensor, device: torch.device, count: int = 6) -> Ten
     while len(chosen) < min(count, len(sure)):
         farthest = torch.cdist(sure, chosen).amin(1).argmax()
         chosen = torch.cat([chosen, sure[farthest, None]])
-    return (chosen.flip(1) + 0.5) * image.shape[-1] / SIDE
+    return ((chosen + 0.5) * torch.tensor(image.shape[1:]) / SIDE).flip(1)
 
 
 def _segment(predictor: Any, image: Tensor, points: Tensor) -> Tensor:
@@ -97,7 +98,7 @@ def _load_sam(segmenter: Segmenter, version: object, device: torch.device) -> An
     from segment_anything import SamPredictor, sam_model_registry
 
     if isinstance(version, tuple) or segmenter.weights.endswith((".pth", ".pt", ".safetensors")):
-        state = read_checkpoint(segmenter.weights)
+        state = read_checkpoint(segmenter.weights).state
     else:
         state = {_official(key): value for key, value in hub_weights(segmenter.weights).items()}
     positions = state.get("image_encoder.pos_embed")  # (1, 64, 64, width)

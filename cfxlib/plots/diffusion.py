@@ -9,7 +9,8 @@ from torch import Tensor
 from cfxlib.concepts.relevance import References, Relevance
 from cfxlib.concepts.tracing import Concepts
 from cfxlib.models.classifier import Classifier
-from cfxlib.plots.style import TARGET, overlay, picture, player, short, styled, styled_figure
+from cfxlib.plots.style import TARGET, overlay, picture, player, styled, styled_figure
+from cfxlib.words import short
 
 if TYPE_CHECKING:
     from cfxlib.diffusion.sampler import Painting

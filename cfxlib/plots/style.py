@@ -5,16 +5,22 @@ import html
 import io
 import textwrap
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import matplotlib
 import torch
+from anyascii import anyascii
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager, get_font
 from matplotlib.rcsetup import cycler
+from matplotlib.text import Text
 from torch import Tensor
 
-from cfxlib.data.photos import open_photo, resized
+from cfxlib.data.geometry import resized
+from cfxlib.data.photos import open_photo
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -40,9 +46,35 @@ def styled_figure(width: float, height: float, headline: str = "") -> Figure:
     return figure
 
 
-def short(name: str) -> str:
-    """A class's first name: ImageNet's come with their synonyms."""
-    return name.split(",")[0]
+@styled
+def signed(figure: Figure, footer: str) -> Figure:
+    """The figure with a line at its foot, and with fonts for every name in it."""
+    figure.supxlabel(textwrap.fill(footer, int(15 * figure.get_figwidth())), size=8, color="0.3")
+    return legible(figure)
+
+
+def legible(figure: Figure) -> Figure:
+    """Give each character an installed font that has it, or else spell it in Latin letters."""
+    for text in figure.findobj(Text):
+        fonts = {letter: _font_with(letter) for letter in text.get_text() if not letter.isascii()}
+        text.set_fontfamily(
+            list(dict.fromkeys([*text.get_fontfamily(), *filter(None, fonts.values())]))
+        )
+        text.set_text("".join(c if fonts.get(c, True) else anyascii(c) for c in text.get_text()))
+    return figure
+
+
+@cache
+def _font_with(letter: str) -> str | None:
+    usual = (font for font in fontManager.ttflist if "Last Resort" not in font.name)  # it has boxes
+    for font in sorted(
+        usual, key=lambda font: (font.name != "DejaVu Sans", "Sans" not in font.name)
+    ):
+        if font.style == "normal" and font.weight == 400:
+            with suppress(OSError, RuntimeError):  # a font that is gone, or is not scalable
+                if get_font(font.fname).get_char_index(ord(letter)):
+                    return font.name
+    return None
 
 
 def picture(ax: Axes, image: Tensor, title: str = "", wrap: int = 34) -> None:
@@ -72,7 +104,7 @@ def spotlight(image: Tensor, where: Tensor, smooth: bool = False) -> Tensor:
     """The image faded out, except `where` a map, or flat cells of one, is 1."""
     where = _as_map(where)
     grow = resized if smooth else torch.nn.functional.interpolate
-    return (0.75 + 0.25 * image.mean(0)).lerp(image, grow(where[None, None], image.shape[-1])[0])
+    return (0.75 + 0.25 * image.mean(0)).lerp(image, grow(where[None, None], image.shape[1:])[0])
 
 
 @styled
@@ -102,7 +134,7 @@ def sheet(
 @styled
 def png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", metadata={"Software": None})
+    legible(figure).savefig(buffer, format="png", metadata={"Software": None})
     return buffer.getvalue()
 
 

@@ -11,7 +11,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from cfxlib.data.photos import cell_box
+from cfxlib.data.geometry import cell_box
 from cfxlib.plots.style import (
     PALETTE,
     SOURCE,
@@ -19,12 +19,11 @@ from cfxlib.plots.style import (
     overlay,
     picture,
     player,
-    short,
     styled,
     styled_figure,
 )
-from cfxlib.swap.methods import Swap
-from cfxlib.words import counted
+from cfxlib.swap.cells import Swap
+from cfxlib.words import counted, short
 
 DONORS_PER_ROW = 3
 MOST_NUMBERED = 15  # more edits than that would hide the photo under their numbers
@@ -32,7 +31,7 @@ MOST_NUMBERED = 15  # more edits than that would hide the photo under their numb
 
 def mark(ax: Axes, made: Swap, cell: int, number: int) -> None:
     """Frame a cell, with its edit's number and colour."""
-    left, top, width, height = cell_box(cell, made.query.image.shape[-1], made.grid)
+    left, top, width, height = cell_box(cell, made.query.shape[1:], made.grid)
     frame = ax.add_patch(Rectangle((left - 0.5, top - 0.5), width, height, fill=False, ec=TARGET))
     if len(made.search.edits) > MOST_NUMBERED:
         return
@@ -56,8 +55,8 @@ def donors_of(made: Swap) -> list[int]:
 
 
 @styled
-def swap_figure(made: Swap, classes: Sequence[str]) -> Figure:
-    """The photo, the distractors that gave cells, the composite, and the probabilities."""
+def swap_figure(made: Swap, classes: Sequence[str], pasted: torch.Tensor) -> Figure:
+    """The photo, the distractors, the chart, and the composite with its probabilities `pasted`."""
     search, donors = made.search, donors_of(made)[: 3 * DONORS_PER_ROW]
     source, target = short(classes[search.source]), short(classes[search.target])
     if len(donors) == 1:
@@ -67,16 +66,22 @@ def swap_figure(made: Swap, classes: Sequence[str]) -> Figure:
         rows = [names[n : n + DONORS_PER_ROW] for n in range(0, len(names), DONORS_PER_ROW)]
         layout = [["query", "composite", "chart"], *rows]
     swaps = counted(len(search.edits), "cell")
-    headline = f"Swap {swaps}, and the model says {target} instead of {source}"
+    headline = f"Swap {swaps} of its features, and the model says {target} instead of {source}"
     if not search.flipped:
         headline = f"The model does not say {target} after {swaps}: {search.reason}"
     figure = styled_figure(11 if len(donors) == 1 else 9, 2.9 * len(layout) + 0.7, headline)
     axes = figure.subplot_mosaic(layout)
-    picture(axes["query"], made.query.image, f"The photo, as the model saw it\n{source}")
+    picture(
+        axes["query"],
+        made.query,
+        f"The photo, as the model saw it\n{source} {search.source_probability:.0%}",
+    )
     for position, donor in enumerate(donors):
-        picture(axes[str(position)], made.distractors[donor].image, f"Cells come from\n{target}")
+        picture(axes[str(position)], made.distractors[donor], f"Cells come from\n{target}")
     draw_pair(axes["query"], {donor: axes[str(n)] for n, donor in enumerate(donors)}, made)
-    picture(axes["composite"], made.composite(), "The swapped cells,\nshown as pixels")
+    verdict = "flips too" if pasted.argmax() == search.target else "does not flip"
+    title = f"Pasted as pixels, it {verdict}\n{target} {pasted[search.target]:.0%}"
+    picture(axes["composite"], made.image, title)
 
     chart, states = axes["chart"], [search, *search.edits]
     chart.plot([s.source_probability for s in states], "o--", c=SOURCE, label=source)  # type: ignore[attr-defined]
@@ -97,10 +102,10 @@ def swap_rows(swaps: Sequence[Swap], names: Sequence[str], donors: int = 1) -> F
     figure = styled_figure(side * len(swaps), side * (1 + donors) + 0.4)
     axes: Any = figure.subplots(1 + donors, len(swaps), squeeze=False)
     for (top, *below), made, name in zip(axes.T, swaps, names, strict=True):
-        picture(top, made.query.image, name, 26)
+        picture(top, made.query, name, 26)
         shown = dict(zip(donors_of(made), below, strict=False))
         for donor, ax in shown.items():
-            picture(ax, made.distractors[donor].image)
+            picture(ax, made.distractors[donor])
         for ax in below[len(shown) :]:
             ax.set_axis_off()
         draw_pair(top, shown, made)
@@ -114,9 +119,9 @@ def swap_player(made: Swap, classes: Sequence[str]) -> str:
     search, frames, labels = made.search, [], []
     source, target = short(classes[search.source]), short(classes[search.target])
     for count, edit in enumerate([None, *search.edits]):
-        left, right = made.composite(count), made.distractors[donors_of(made)[0]].image
+        left, right = made.composite(count), made.distractors[donors_of(made)[0]]
         if edit is not None:
-            right = made.distractors[edit.distractor].image.clone()
+            right = made.distractors[edit.distractor].clone()
             for image, cell in ((left, edit.query_cell), (right, edit.distractor_cell)):
                 patch = image[:, *made.pixels(cell)]
                 patch[:, [0, 1, -2, -1]] = patch[:, :, [0, 1, -2, -1]] = 1
@@ -134,13 +139,11 @@ def survey_figure(swaps: Sequence[Swap], heat: torch.Tensor, source: str, target
     headline = f"What tells {short(source)} from {short(target)}, over {len(swaps)} photos"
     figure = styled_figure(9, 3.5, headline)
     axes = figure.subplot_mosaic([["heat", "out"], ["heat", "in"]], width_ratios=[1, 2.2])
-    picture(axes["heat"], overlay(swaps[0].query.image, heat), "All edits (brighter is more)")
+    picture(axes["heat"], overlay(swaps[0].query, heat), "All edits (brighter is more)")
     firsts = [(made, made.search.edits[0]) for made in swaps if made.search.edits][:8]
     if firsts:
-        taken = [made.query.image[:, *made.pixels(edit.query_cell)] for made, edit in firsts]
-        put = [
-            m.distractors[e.distractor].image[:, *m.pixels(e.distractor_cell)] for m, e in firsts
-        ]
+        taken = [made.query[:, *made.pixels(edit.query_cell)] for made, edit in firsts]
+        put = [m.distractors[e.distractor][:, *m.pixels(e.distractor_cell)] for m, e in firsts]
         for name, cells, title in (
             ("out", taken, "First edits took these cells out"),
             ("in", put, "and put these in"),

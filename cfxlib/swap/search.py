@@ -78,13 +78,13 @@ def search_edits(
     start = now = head(cells[None].clone())[0].softmax(0)
     if not 0 <= target < len(start):
         raise CfxError(f"The target must be a class from 0 to {len(start) - 1}, not {target}.")
-    if not (start.isfinite().all() and donors.isfinite().all()):
-        raise CfxError("The cells or the head's logits are not finite.")
+    if not (start.isfinite().all() and donors.isfinite().all() and (prior < torch.inf).all()):
+        raise CfxError("The cells, the bonus or the head's logits are not finite.")
     source, scored = int(start.argmax()), 0
     edits: list[Edit] = []
     reason = "the query is already of the target class" if source == target else None
     while reason is None and now.argmax() != target:
-        if len(edits) == max_edits:
+        if max_edits and len(edits) == max_edits:
             reason = f"the limit of {counted(len(edits), 'edit')} was reached"
         elif prior.isneginf().all():
             reason = "every allowed pair of cells was used" if edits else "no pair is allowed"
@@ -123,8 +123,12 @@ def _best_pair(
         scores = logits.log_softmax(1)[:, target] + prior[cell, hopeful].cpu()
         scores += finish * (logits.argmax(1) == target)
         scored += len(hopeful)
+        if scores.isnan().any():
+            raise CfxError("The head's logits are not finite after a swap.")
         if scores.max() > best:
             best, pair = float(scores.max()), (cell, int(hopeful[int(scores.argmax())]))
+    if best == -torch.inf:
+        raise CfxError("The head's logits or their gradient are not finite after a swap.")
     return *pair, scored
 
 
@@ -141,4 +145,5 @@ def _shortlisted(
     gain = project(donors, slope).T - (slope * cells.flatten(1)).sum(0)[:, None]
     estimate = torch.nn.functional.logsigmoid(odds + gain) + prior
     best = estimate.flatten().topk(min(size, estimate.numel())).indices
-    return torch.full_like(prior, -torch.inf).put_(best, prior.take(best))
+    is_best = torch.zeros_like(prior, dtype=torch.bool).flatten().index_fill(0, best, True)
+    return prior.masked_fill(~is_best.view_as(prior), -torch.inf)

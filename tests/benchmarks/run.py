@@ -19,12 +19,12 @@ import pandas as pd
 import torch
 
 import cfxlib
-from cfxlib.cli import quiet_libraries
-from cfxlib.course.tables import write_csv
+from cfxlib.console import quiet_libraries
+from cfxlib.evaluation.tables import write_csv
 from cfxlib.data.toybirds import load_toybirds
 from cfxlib.device import describe_hardware
 from cfxlib.diffusion.settings import DIFFUSION_METHODS
-from cfxlib.evaluation.pairs import make_queries
+from cfxlib.evaluation.protocol import make_queries
 from cfxlib.methods import default_model
 from cfxlib.models.fitting import classifier_for
 from cfxlib.words import counted

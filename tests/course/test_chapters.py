@@ -14,7 +14,7 @@ from cfxlib.course import lab
 from cfxlib.course.chapters import Chapter
 from cfxlib.course.lab import Lab
 from cfxlib.course.showing import curves
-from cfxlib.course.tables import write_csv
+from cfxlib.evaluation.tables import write_csv
 
 ROOT = Path(__file__).parents[2]
 CHAPTERS = [Chapter(path) for path in sorted(ROOT.glob("chapters/*.py"))]

@@ -8,7 +8,8 @@ from torchvision.transforms import v2
 
 from cfxlib import CfxError, Geometry
 from cfxlib.data import photos
-from cfxlib.data.photos import cell_box, cell_of, list_photos, open_photo
+from cfxlib.data.geometry import cell_box, cell_of
+from cfxlib.data.photos import list_photos, open_photo
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.ndimage import binary_dilation
 
-from cfxlib.data.painting import KEYPOINTS, LOOKS, paint_bird
+from cfxlib.data.toybird_drawing import KEYPOINTS, LOOKS, paint_bird
 from cfxlib.data.toybirds import load_toybirds
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import cosine_similarity
 
-from cfxlib.data.photos import resized
+from cfxlib.data.geometry import resized
 from cfxlib.diffusion.cola_dce import cola_dce
 from cfxlib.diffusion.ldce import consensus, ldce, suited_angle
 from cfxlib.diffusion.quickpaint import confined, focused, jittered, quickpaint

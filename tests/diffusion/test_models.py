@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 import cfxlib
-from cfxlib.cache import digest
+from cfxlib.hashing import digest
 from cfxlib.data.toybirds import load_toybirds
 from cfxlib.diffusion.ldce import PAPER_TEXT
 from cfxlib.diffusion.optimiser import optimise

@@ -3,7 +3,7 @@ import torch
 from diffusers import DDIMPipeline, DDIMScheduler
 
 import cfxlib
-from cfxlib.data.photos import resized
+from cfxlib.data.geometry import resized
 from cfxlib.diffusion.sampler import ddim, guide, paint, seeded_noise, timesteps
 from cfxlib.evaluation.runs import default_judge
 

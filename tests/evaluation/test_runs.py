@@ -15,7 +15,7 @@ from cfxlib.diffusion.settings import DiffusionSettings
 from cfxlib.diffusion.training import Recipe, train_diffusion
 from cfxlib.evaluation import runs
 from cfxlib.evaluation.metrics import summarise
-from cfxlib.evaluation.pairs import make_queries
+from cfxlib.evaluation.protocol import make_queries
 from cfxlib.evaluation.store import Run
 
 

@@ -9,7 +9,9 @@ from torch import nn
 import cfxlib
 from cfxlib import CfxError, Geometry, load_classifier
 from cfxlib.data.toybirds import load_toybirds
-from cfxlib.models.fitting import fine_tune, known_labels, logistic_regression, predict
+from cfxlib.models.fitting import fine_tune, logistic_regression
+from cfxlib.models.labels import known_labels
+from cfxlib.models.predicting import predict
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import transformers
 from torchvision.transforms.functional import normalize
 
 from cfxlib import CfxError, load_dataset
-from cfxlib.data.photos import resized
+from cfxlib.data.geometry import resized
 from cfxlib.models.classifier import IMAGENET_MEAN, IMAGENET_STD
 from cfxlib.models.hub import hub_weights
 from cfxlib.models.parts import DINO, objectness, patch_features

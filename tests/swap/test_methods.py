@@ -5,8 +5,8 @@ import torch
 
 from cfxlib import CfxError
 from cfxlib.data.dataset import View
-from cfxlib.data.photos import cell_cover
-from cfxlib.evaluation.pairs import make_queries
+from cfxlib.data.geometry import cell_cover
+from cfxlib.evaluation.protocol import make_queries
 from cfxlib.evaluation.records import swap_query
 from cfxlib.methods import method_settings
 from cfxlib.swap import maps

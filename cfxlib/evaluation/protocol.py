@@ -1,14 +1,17 @@
 """The papers' protocol: which photos are explained, against which class, with which distractors."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from cfxlib.data.dataset import Dataset, Sample
+from cfxlib.data.geometry import Geometry
 from cfxlib.errors import CfxError
 from cfxlib.models.classifier import Classifier
-from cfxlib.models.fitting import known_labels, predict
+from cfxlib.models.labels import known_labels
+from cfxlib.models.loading import Model, load_classifier
+from cfxlib.models.predicting import predict
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,15 @@ class Query:
         """A random draw. A longer draw starts with the shorter ones."""
         rng = random.Random(f"{self.seed} {self.sample.name}")
         return rng.sample(self.pool, len(self.pool))[:count]
+
+
+def with_papers_geometry(model: Model, is_asked: bool = False) -> Model:
+    """A stock model's name as a classifier with the papers' resize to 256 and crop of 224."""
+    clf = load_classifier(model) if isinstance(model, str) else model
+    if isinstance(clf, Classifier) and (is_asked or clf is not model):
+        is_papers = clf.origin != "own" and clf.geometry.shape == Geometry().shape
+        return replace(clf, geometry=Geometry()) if is_papers else clf
+    return model
 
 
 def confusion(clf: Classifier, data: Dataset) -> torch.Tensor:

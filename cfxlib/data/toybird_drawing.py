@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image, ImageChops, ImageFilter
 
-from cfxlib.data.canvas import Canvas, Colour, blade, curve, disc, paint_scene, tone, turned
 from cfxlib.data.dataset import Annotated
+from cfxlib.data.toybird_scenes import Canvas, Colour, blade, curve, disc, paint_scene, tone, turned
 
 LOOKS = {
     "beak": {"cone": (248, 186, 40), "needle": (44, 42, 50), "hook": (208, 62, 52)},

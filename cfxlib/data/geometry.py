@@ -1,0 +1,149 @@
+"""Which part of a photo a model sees: the one resize and crop of photos, keypoints and masks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d, interpolate, max_pool2d
+
+from cfxlib.data.photos import Photo, as_image, open_photo
+from cfxlib.errors import CfxError, unknown
+
+Box = tuple[float, float, float, float]
+FILTERS = {kind.name.lower(): kind for kind in Image.Resampling}
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """torchvision's `Resize(resize)`, then `CenterCrop(crop)`.
+
+    `resize` is the short side, or (height, width). `crop` is a side or (height, width): by default
+    224, or all of a photo that was resized to a height and a width.
+    """
+
+    resize: int | tuple[int, int] = 256
+    crop: Any = None
+    interpolation: str = "bilinear"
+
+    def __post_init__(self) -> None:
+        resize = self.resize if isinstance(self.resize, int) else _pair(self.resize)
+        height, width = _pair(self.crop or (224 if isinstance(resize, int) else resize))
+        object.__setattr__(self, "resize", resize)
+        object.__setattr__(self, "crop", height if height == width else (height, width))
+        if not all(0 < kept <= side for kept, side in zip(self.shape, _pair(resize), strict=True)):
+            raise CfxError(f"A crop of {self.crop} does not fit in a photo resized to {resize}.")
+        if self.interpolation not in FILTERS:
+            raise unknown("interpolation", self.interpolation, FILTERS)
+
+    def __str__(self) -> str:
+        crop = f", crop {self.crop}" * (self.resize != self.shape)
+        return f"{self.interpolation} resize to {self.resize}{crop}"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The height and width of what the model sees."""
+        return _pair(self.crop)
+
+    def box(self, size: tuple[int, int]) -> Box:
+        """Left, top, right and bottom of what is kept, in the pixels of a photo of this size."""
+        scaled = np.array(_pair(self.resize)[::-1])
+        if isinstance(self.resize, int):
+            scaled = scaled * size // min(size)
+        corner = np.round((scaled - self.shape[::-1]) / 2)
+        left, top = corner * size / scaled
+        right, bottom = (corner + self.shape[::-1]) * size / scaled
+        return float(left), float(top), float(right), float(bottom)
+
+    def image(self, photo: Photo) -> Tensor:
+        """(3, H, W) in [0, 1]. A tensor of that shape has been cropped already."""
+        return as_image(photo) if self.is_crop(photo) else self._seen(open_photo(photo))  # type: ignore[arg-type]
+
+    def is_crop(self, photo: Photo) -> bool:
+        return isinstance(photo, Tensor) and photo.shape[-2:] == self.shape
+
+    def _seen(self, photo: Image.Image) -> Tensor:
+        kept = photo.resize(self.shape[::-1], FILTERS[self.interpolation], self.box(photo.size))
+        return torch.from_numpy(np.array(kept)).permute(2, 0, 1).contiguous() / 255
+
+    def mask(self, mask: np.ndarray) -> Tensor:
+        """A photo-sized boolean mask as an (H, W) one."""
+        return self._seen(Image.fromarray(mask.astype(np.uint8) * 255).convert("RGB"))[0] > 0.5
+
+    def points(self, points: np.ndarray, size: tuple[int, int]) -> Tensor:
+        """Rows of (x, y, part) in the crop's pixels, without those that the crop cuts off."""
+        (left, top, right, bottom), (height, width) = self.box(size), self.shape
+        moved = torch.tensor(points, dtype=torch.float32).reshape(-1, 3)
+        moved[:, 0] = (moved[:, 0] - left) * width / (right - left)
+        moved[:, 1] = (moved[:, 1] - top) * height / (bottom - top)
+        return moved[((moved[:, :2] >= 0) & (moved[:, :2] < torch.tensor([width, height]))).all(1)]
+
+    def put_back(self, photo: Image.Image, image: Tensor) -> Image.Image:
+        """The whole `photo`, changed only where `image` differs from what the model saw of it."""
+        before = self._seen(photo)
+        change = image - before
+        is_changed = change.abs().amax(0) > 0.5 / 255
+        if not is_changed.any():
+            return photo
+        # The photo's fine detail belongs to the old content, so it goes where that is replaced.
+        replaced = (max_pool2d(change.abs().amax(0)[None], 5, 1, 2) / 0.2).clamp(max=1)
+        left, top, right, bottom = self.box(photo.size)
+        origin = np.array([left, top])
+        scale = np.array(self.shape[::-1]) / (right - left, bottom - top)
+        low, high = (end.flip(0).numpy() for end in is_changed.nonzero().aminmax(dim=0))
+        start = np.ceil(origin + low / scale - 1e-6).clip(0, photo.size).astype(int)
+        end = np.floor(origin + (high + 1) / scale + 1e-6).clip(0, photo.size).astype(int)
+        if (end <= start).any():
+            return photo
+        window = np.clip([(start - origin) * scale, (end - origin) * scale], 0, self.shape[::-1])
+        (x, y), size = start.tolist(), tuple((end - start).tolist())
+
+        def enlarged(plane: Tensor, kind: str = "bilinear") -> np.ndarray:
+            small = Image.fromarray(plane.float().numpy())
+            return np.asarray(small.resize(size, FILTERS[kind], tuple(window.ravel().tolist())))
+
+        inside, fading = enlarged(is_changed, "nearest"), enlarged(replaced[0])
+        pixels, result = np.asarray(photo.crop((x, y, x + size[0], y + size[1]))), photo.copy()
+        for _ in range(3):  # enlarging and shrinking blur, so each round makes up for the last
+            planes = []
+            for old, seen, wanted in zip(pixels.transpose(2, 0, 1), before, change, strict=True):
+                added = enlarged(255 * wanted) - fading * (old - enlarged(255 * seen))
+                planes.append((old + inside * added).round().clip(0, 255).astype(np.uint8))
+            result.paste(Image.fromarray(np.dstack(planes)), (x, y))
+            change = change + (image - self._seen(result)) * is_changed
+        return result
+
+
+def _pair(size: Any) -> tuple[int, int]:
+    height, width = size if isinstance(size, Sequence) else (size, size)
+    return int(height), int(width)
+
+
+def cell_of(points: Tensor, shape: Sequence[int], grid: tuple[int, int]) -> Tensor:
+    """The row-major cell that holds each (x, y) of an image of this height and width."""
+    (rows, columns), (height, width) = grid, shape
+    return (points[:, 1] * rows / height).long() * columns + (points[:, 0] * columns / width).long()
+
+
+def cell_box(cell: int, shape: Sequence[int], grid: tuple[int, int]) -> tuple[int, int, int, int]:
+    """Left, top, width and height of a row-major cell, in pixels."""
+    (rows, columns), (height, width) = grid, shape
+    row, column = divmod(cell, columns)
+    return column * width // columns, row * height // rows, width // columns, height // rows
+
+
+def cell_cover(masks: Tensor, grid: tuple[int, int]) -> Tensor:
+    """The share of each cell that the masks cover: (N, H, W) -> (N, cells)."""
+    return adaptive_avg_pool2d(masks.float()[:, None], grid).flatten(1)
+
+
+def resized(images: Tensor, size: int | Sequence[int]) -> Tensor:
+    """A differentiable, anti-aliased resize of (N, C, H, W) images to a side or to (h, w)."""
+    height, width = _pair(size)
+    if images.shape[2:] == (height, width):
+        return images
+    shrinks = height < images.shape[2] or width < images.shape[3]
+    return interpolate(images, (height, width), mode="bilinear", antialias=shrinks)

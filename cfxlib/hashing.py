@@ -1,0 +1,88 @@
+"""Telling whether data, code or a network is the same as before."""
+
+import hashlib
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+PLAIN = (bool, int, float, str, bytes, type(None), Tensor, np.ndarray, np.generic)
+LIBRARIES = ("torch", "torchvision", "timm", "transformers", "numpy", "scipy", "cfxlib")
+
+
+def digest(*parts: object) -> str:
+    """A hash of arrays, tensors and networks by their content, and of the rest by its `repr`."""
+    state = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, nn.Module):
+            state.update(digest(*part.state_dict().values()).encode())
+        elif isinstance(part, Tensor):
+            state.update(f"{part.dtype}{part.shape}".encode())
+            state.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        elif isinstance(part, np.ndarray):
+            state.update(f"{part.dtype}{part.shape}".encode() + part.tobytes())
+        else:
+            state.update(part if isinstance(part, bytes) else repr(part).encode())
+        state.update(b"\0")
+    return state.hexdigest()[:32]
+
+
+def code_digest(value: object) -> str:
+    """A hash of a function's or a module's code, and of the values and functions that it reads."""
+    return digest(*_ingredients(value, {}))
+
+
+def _ingredients(value: Any, seen: dict[int, object]) -> Iterator[object]:
+    if isinstance(value, PLAIN):
+        yield value
+        return
+    if id(value) in seen:
+        return
+    seen[id(value)] = value  # kept alive, so that no other value takes its id
+    for inner in _contents(value):
+        yield from _ingredients(inner, seen)
+
+
+def _contents(value: Any) -> list[object]:
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_names, value.co_consts]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    if inspect.ismodule(value) or inspect.isclass(value):
+        return [value.__name__]
+    if isinstance(value, FunctionType):
+        if (value.__module__ or "").partition(".")[0] in LIBRARIES:
+            return [value.__qualname__]
+        read: list[object] = [value.__globals__.get(name) for name in _names(value.__code__)]
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # a variable that is not set yet
+                read.append(cell.cell_contents)
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, read]
+    public = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
+    if isinstance(value, nn.Module):
+        hooks = [*value._forward_pre_hooks.values(), *value._forward_hooks.values()]
+        return [vars(type(value)).get("forward"), public, hooks, list(value.children())]
+    return [type(value), vars(type(value)).get("__call__"), public]
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = (_names(const) for const in code.co_consts if isinstance(const, CodeType))
+    return [*code.co_names, *(name for names in inner for name in names)]
+
+
+def agree(first: Tensor, second: Tensor) -> bool:
+    """Whether two answers of a network differ by no more than rounding."""
+    tolerance = 1e-4 * max(float(first.abs().max()), 1e-2)
+    return first.shape == second.shape and torch.allclose(first, second, 0, tolerance)
