@@ -1,8 +1,6 @@
-"""The rows of every table, as a method and its changes, for chapters and stored results alike."""
+"""The rows of each stored table, as `cfxlib.compare` takes them."""
 
 from typing import Any
-
-from cfxlib.data.dataset import Dataset
 
 Rows = dict[str, tuple[str, dict[str, Any]]]
 
@@ -45,7 +43,6 @@ TABLES: dict[str, Rows] = {
     },
     "sweep_t": {f"{t}": ("wsae", {"t": t, "u": 1.0}) for t in TENTHS},
     "sweep_u": {f"{u}": ("wsae", {"u": u, "t": 1.0}) for u in TENTHS},
-    "distractors": {f"{n}": ("wsae", {"max_distractors": n}) for n in (1, 5, 20)},
     "partswap": {
         "partswap": ("partswap", {}),
         "no reward for finishing": ("partswap", {"finish": 0.0}),
@@ -81,14 +78,3 @@ TABLES: dict[str, Rows] = {
     },
     "samplers": {name: ("ldce", {"sampler": name}) for name in ("paper", "fast")},
 }
-
-
-def allowed_rows(table: str, data: Dataset) -> list[str]:
-    """The rows that need no annotation which the data lacks."""
-    view = data.test[0].view()
-    return [
-        row
-        for row, (method, changes) in TABLES[table].items()
-        if (view.mask is not None or changes.get("mask") != "true")
-        and (view.attributes is not None or method != "dervakos")
-    ]

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from cfxlib import fit_head, load_classifier, load_dataset
 from cfxlib.console import guarded
+from cfxlib.evaluation.protocol import confusion, with_papers_geometry
 from cfxlib.files import refuse_to_overwrite
-from cfxlib.evaluation.protocol import confusion
 from cfxlib.models.cards import CARD, WEIGHTS
 from cfxlib.models.fitting import fine_tune
+from cfxlib.models.labels import as_classifier
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", default="toybirds")
@@ -23,6 +24,7 @@ args = parser.parse_args()
 def main() -> None:
     refuse_to_overwrite(args.out, (CARD, WEIGHTS))
     data, clf = load_dataset(args.data), load_classifier(args.model, device=args.device)
+    clf = as_classifier(with_papers_geometry(clf, is_asked=True))
     clf = (
         fine_tune(clf, data, args.epochs, args.learning_rate)
         if args.epochs

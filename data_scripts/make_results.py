@@ -7,19 +7,17 @@ and started again.
 import argparse
 import shlex
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+from experiments import TABLES
 
-from cfxlib import evaluate, load_dataset, load_diffusion
-from cfxlib.hashing import digest
+import cfxlib
 from cfxlib.console import guarded
 from cfxlib.course.chapters import course_root
-from cfxlib.course.experiments import TABLES, allowed_rows
-from cfxlib.evaluation.tables import measure, write_csv
-from cfxlib.device import describe_hardware
-from cfxlib.diffusion.settings import DIFFUSION_METHODS
-from cfxlib.methods import method_settings
-from cfxlib.models.fitting import classifier_for
+from cfxlib.data.dataset import Dataset
+from cfxlib.device import describe_hardware, pick_device
+from cfxlib.evaluation.tables import write_csv
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("table", choices=TABLES)
@@ -43,41 +41,34 @@ def command() -> str:
     return shlex.join(words)
 
 
+def is_possible(data: Dataset, method: str, changes: dict[str, Any]) -> bool:
+    view = data.test[0].view()
+    lacks_masks = view.mask is None and changes.get("mask") == "true"
+    return not (lacks_masks or (view.attributes is None and method == "dervakos"))
+
+
 def main() -> None:
-    data, runs = load_dataset(args.data), {}
-    clf, painter = classifier_for(args.model, data), load_diffusion(args.diffusion)
-    for row in args.rows or allowed_rows(args.table, data):
-        method, changes = TABLES[args.table][row]
-        if args.shortlist is not None:
-            changes = {"shortlist": args.shortlist} | changes
-        # Tables that share a row share its run.
-        resolve = painter.settings if method in DIFFUSION_METHODS else method_settings
-        setup = (resolve(method, **changes), data.name, clf.key(whole=True), args.limit)
-        out = args.runs / f"{method}-{digest(*setup)[:12]}"
-        runs[row] = evaluate(
-            data, method, clf, limit=args.limit, out=out, diffusion=painter, **changes
-        )
-        print(
-            row,
-            {k: round(v, 3) for k, v in runs[row].summary.items() if type(v) is float},
-            flush=True,
-        )
-    lines = measure(runs).assign(command=command(), hardware=describe_hardware(clf.device))
+    data, table = cfxlib.load_dataset(args.data), TABLES[args.table]
+    names = args.rows or [name for name, row in table.items() if is_possible(data, *row)]
+    options = {"limit": args.limit, "out": args.runs, "diffusion": args.diffusion}
+    options |= {} if args.shortlist is None else {"shortlist": args.shortlist}
+    measured = cfxlib.compare(data, {name: table[name] for name in names}, args.model, **options)
+    print(measured)
+
+    lines = measured.lines[
+        ["data", "model", "row", "metric", "value", "low", "high", "n", "counted"]
+    ]
+    lines = lines.assign(command=command(), hardware=describe_hardware(pick_device()))
     if args.table in ("painting", "targets", "concepts", "partswap"):  # rows of equal cost
         lines = lines[lines["metric"] != "seconds"]
     path = course_root() / "book" / "results" / f"{args.table}.csv"
     if path.exists():
         old, keys = pd.read_csv(path, dtype={"row": str}), ["data", "model", "row"]
-        lines = pd.concat(
-            [old[~old.set_index(keys).index.isin(lines.set_index(keys).index)], lines]
-        )
-    order = lines["row"].map(list(TABLES[args.table]).index)
-    write_csv(
-        lines.assign(order=order)
-        .sort_values(["data", "model", "order"], kind="stable")
-        .drop(columns="order"),
-        path,
-    )
+        is_replaced = old.set_index(keys).index.isin(lines.set_index(keys).index)
+        lines = pd.concat([old[~is_replaced], lines])
+    ordered = lines.assign(order=lines["row"].map(list(table).index))
+    ordered = ordered.sort_values(["data", "model", "order"], kind="stable")
+    write_csv(ordered.drop(columns="order"), path)
 
 
 raise SystemExit(guarded(main))
