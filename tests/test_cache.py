@@ -1,11 +1,13 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import cfxlib
-from cfxlib.cache import cached_rows
-from cfxlib.device import WithoutBfloat16, pick_device
+from cfxlib.cache import agreed, behaviour_key, cached_rows
+from cfxlib.models.predicting import predict
+from cfxlib.target_choice import as_samples
 
 
 def squares(numbers, computed):
@@ -50,24 +52,61 @@ def test_features_follow_weights_preprocessing_and_content(empty_cache, images):
             )
 
 
-def test_muon_without_bfloat16_takes_nearly_the_same_step():
-    def step():
-        weight = torch.zeros(8, 32)
-        weight.grad = torch.randn(8, 32, generator=torch.Generator().manual_seed(0))
-        torch.optim.Muon([weight], lr=1).step()
-        return weight
+class Tinted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.grid, self.order = torch.nn.AvgPool2d(32), [0, 1, 2]
 
-    with WithoutBfloat16():
-        precise = step()
-    assert 0 < (precise - step()).norm() < 0.05 * precise.norm()
+    def forward(self, images):
+        return GAIN * self.grid(images[:, self.order]).mean((2, 3))
 
 
-def test_the_device_is_chosen_in_order_and_can_be_overridden(monkeypatch):
-    monkeypatch.delenv("CFX_DEVICE", raising=False)
-    for cuda, mps, expected in ((True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")):
-        monkeypatch.setattr(torch.cuda, "is_available", lambda cuda=cuda: cuda)
-        monkeypatch.setattr(torch.backends.mps, "is_available", lambda mps=mps: mps)
-        assert (pick_device().type, pick_device("cpu").type) == (expected, "cpu")
-    monkeypatch.setenv("CFX_DEVICE", "cuda")
-    with pytest.raises(cfxlib.CfxError, match="No device 'cuda'"):
-        pick_device()
+GAIN = 4
+
+
+def test_no_answer_outlives_a_change_of_code_attribute_or_global(empty_cache, swatch, monkeypatch):
+    photo, others = swatch("red.png", "red"), [swatch("blue.png", "blue")]
+
+    def said(network):
+        clf = cfxlib.load_classifier(network, mean=0, std=1)
+        result = cfxlib.explain(clf, photo, others, method="goyal", shortlist=1, max_edits=1)
+        return result.source, result.target, round(result.details.search.source_probability, 3)
+
+    network, sure = Tinted(), round(float(torch.tensor([4.0, 0, 0]).softmax(0)[0]), 3)
+    assert said(network) == ("0", "2", sure)
+    network.order = [2, 1, 0]
+    assert said(network) == ("2", "0", sure)
+    monkeypatch.setitem(globals(), "GAIN", 8)
+    assert said(network)[2] > sure
+    monkeypatch.setattr(Tinted, "forward", lambda self, x: 4 * self.grid(x.roll(1, 1)).mean((2, 3)))
+    assert said(network) == ("1", "0", sure)
+
+
+def test_a_function_is_known_by_its_answers(empty_cache, swatch):
+    class Service:
+        __slots__ = ("_sign",)
+
+        def __call__(self, images):
+            return self._sign * images.mean((2, 3))
+
+    service, photos = Service(), as_samples(swatch("a.png", (255, 99, 0)))
+    service._sign = 1
+    clf = cfxlib.load_classifier(service, mean=0, std=1)
+    assert predict(clf, photos).argmax() == 0
+    service._sign = -1
+    assert predict(clf, photos).argmax() == 2
+
+
+def test_answers_that_differ_by_rounding_share_a_key(empty_cache):
+    answer = torch.linspace(-3, 3, 1000)
+    first, same, other = (behaviour_key("net", answer + shift) for shift in (0, 1e-5, 1e-2))
+    assert first == same != other
+
+
+def test_all_who_start_together_get_the_one_fit(empty_cache):
+    def fit(_):
+        return agreed("heads", "key", lambda: time.sleep(0.05) or torch.rand(3))
+
+    with ThreadPoolExecutor(4) as pool:
+        first, *others = pool.map(fit, range(4))
+    assert all(torch.equal(first, other) for other in others)

@@ -1,16 +1,21 @@
 import json
 import subprocess
 import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 import cfxlib
-from cfxlib import CfxError, casting
+from cfxlib import CfxError, target_choice
 from cfxlib.cli import main
 from cfxlib.plots.style import png
 from cfxlib.plots.swaps import swap_player
+from cfxlib.words import short
 
 
 @pytest.fixture(scope="module")
@@ -39,12 +44,13 @@ def test_paths_images_and_tensors_agree(bird_clf, bird_folders):
     forms = [
         paths,
         [Image.open(path).copy() for path in paths],
+        [np.asarray(Image.open(path)) for path in paths],
         [bird_clf.geometry.image(p)[None] for p in paths],
     ]
     first, *others = (
         cfxlib.explain(bird_clf, *form, method="goyal", shortlist=8).edits for form in forms
     )
-    assert first and others == [first, first]
+    assert first and others == [first] * 3
 
 
 def test_the_callers_inference_mode_does_not_matter(colour_network, swatch):
@@ -65,7 +71,7 @@ def test_a_folder_for_each_class_picks_target_and_distractors(colour_clf, swatch
 
 def test_requests_that_make_no_sense_are_explained(colour_clf, swatch, monkeypatch):
     red, blue = swatch("red.png", "red"), swatch("blue.png", "blue")
-    monkeypatch.setattr(casting, "MAX_DISTRACTORS", 2)
+    monkeypatch.setattr(target_choice, "MAX_DISTRACTORS", 2)
     for distractors, target, message in (
         (blue, "RED", "already takes the photo for the target"),
         (red, None, "every distractor for 'red'"),
@@ -127,6 +133,11 @@ def test_cfx_explain_flips_the_stock_resnet_on_real_dogs(real_data, tmp_path):
         (["--model", "./gone"], "not a saved classifier"),
         (["--model", "resnet18", "--checkpoint", "gone.pt"], "Cannot read the checkpoint"),
         (["--device", "abacus"], "No device"),
+        (["-s", "method", "goyal"], "Unknown setting 'method'"),
+        (["--method", "wsae", "-s", "temperature", "1e-60"], "temperature = 1e-60"),
+        (["--size", "224"], "--size 224 224 for Resize"),
+        (["--size", "200", "--crop", "224"], "does not fit"),
+        (["--mean", "0.5", "0.5"], "--mean takes 1 or 3 numbers"),
     ],
 )
 def test_a_mistake_gets_one_line(tmp_path, capsys, arguments, cause):
@@ -148,6 +159,50 @@ def test_no_network_gets_one_line(tmp_path, monkeypatch):
     assert done.returncode == 1 and "check its name and the network" in line
 
 
+def test_a_hub_that_stalls_gets_one_line(tmp_path, monkeypatch):
+    class Stalling(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(200)
+            for name, value in {
+                "ETag": "a" * 64,
+                "X-Repo-Commit": "b" * 40,
+                "Content-Length": 9,
+            }.items():
+                self.send_header(name, value)
+            self.end_headers()
+
+        def do_GET(self):
+            time.sleep(1.5)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Stalling) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1")
+        hasty = (
+            "import sys, time, cfxlib.cli; time.sleep = id; sys.exit(cfxlib.cli.main(['explain']))"
+        )
+        done = subprocess.run(
+            [sys.executable, "-c", hasty], capture_output=True, text=True, cwd=tmp_path
+        )
+        server.shutdown()
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and "timed out" in line
+
+
+def test_names_keep_their_commas_and_their_letters(colour_network, swatch, recwarn):
+    clf = cfxlib.load_classifier(
+        colour_network, classes=["Warbler, Yellow", "黄莺", "Warbler, Pine"]
+    )
+    red = swatch("a.png", "red")
+    said = [cfxlib.explain(clf, red, swatch("b.png", c), method="scout") for c in ("blue", "lime")]
+    assert said[0].outcome.startswith("Warbler, Yellow did not become Warbler, Pine")
+    headline = said[1].figure().get_suptitle()
+    assert ("黄莺" in headline or "HuangYing" in headline) and said[1]._repr_png_()
+    assert not [warning for warning in recwarn if "lyph" in str(warning.message)]
+    assert short("Lhasa, Lhasa apso") == "Lhasa"
+
+
 def test_help_imports_no_torch():
     code = "import sys, cfxlib.cli; cfxlib.cli.build_parser(); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
@@ -155,6 +210,7 @@ def test_help_imports_no_torch():
 
 def test_a_fine_grid_gets_a_short_shortlist_unless_one_is_asked_for(colour_network, swatch):
     photos = swatch("a.png", "red"), swatch("b.png", "blue")
+    photos += (None, "partswap")
     assert cfxlib.explain(colour_network, *photos, max_edits=1).settings["shortlist"] == 64
     colour_network[0] = torch.nn.AvgPool2d(16)
     assert cfxlib.explain(colour_network, *photos, max_edits=1).details.search.candidates <= 4

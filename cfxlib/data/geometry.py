@@ -1,7 +1,7 @@
 """Which part of a photo a model sees: the one resize and crop of photos, keypoints and masks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,8 @@ class Geometry:
     resize: int | tuple[int, int] = 256
     crop: Any = None
     interpolation: str = "bilinear"
+    # The protocol resizes only what it keeps, which rounds about one value in 100 the other way.
+    in_one_pass: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         resize = self.resize if isinstance(self.resize, int) else _pair(self.resize)
@@ -50,13 +52,17 @@ class Geometry:
 
     def box(self, size: tuple[int, int]) -> Box:
         """Left, top, right and bottom of what is kept, in the pixels of a photo of this size."""
-        scaled = np.array(_pair(self.resize)[::-1])
-        if isinstance(self.resize, int):
-            scaled = scaled * size // min(size)
-        corner = np.round((scaled - self.shape[::-1]) / 2)
+        scaled, corner = self._layout(size)
         left, top = corner * size / scaled
         right, bottom = (corner + self.shape[::-1]) * size / scaled
         return float(left), float(top), float(right), float(bottom)
+
+    def _layout(self, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+        """The width and height after the resize, and the left and top of the crop."""
+        scaled = np.array(_pair(self.resize)[::-1])
+        if isinstance(self.resize, int):
+            scaled = scaled * size // min(size)
+        return scaled, np.round((scaled - self.shape[::-1]) / 2).astype(int)
 
     def image(self, photo: Photo) -> Tensor:
         """(3, H, W) in [0, 1]. A tensor of that shape has been cropped already."""
@@ -66,7 +72,12 @@ class Geometry:
         return isinstance(photo, Tensor) and photo.shape[-2:] == self.shape
 
     def _seen(self, photo: Image.Image) -> Tensor:
-        kept = photo.resize(self.shape[::-1], FILTERS[self.interpolation], self.box(photo.size))
+        (scaled, corner), kind = self._layout(photo.size), FILTERS[self.interpolation]
+        if self.in_one_pass or scaled.max() > 30 * scaled.min():  # a sliver would grow huge
+            kept = photo.resize(self.shape[::-1], kind, self.box(photo.size))
+        else:
+            edges = (*corner.tolist(), *(corner + self.shape[::-1]).tolist())
+            kept = photo.resize(tuple(scaled.tolist()), kind).crop(edges)
         return torch.from_numpy(np.array(kept)).permute(2, 0, 1).contiguous() / 255
 
     def mask(self, mask: np.ndarray) -> Tensor:

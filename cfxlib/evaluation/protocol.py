@@ -13,6 +13,8 @@ from cfxlib.models.labels import known_labels
 from cfxlib.models.loading import Model, load_classifier
 from cfxlib.models.predicting import predict
 
+PAPERS_GEOMETRY = Geometry(256, 224, in_one_pass=True)
+
 
 @dataclass(frozen=True)
 class Query:
@@ -34,8 +36,8 @@ def with_papers_geometry(model: Model, is_asked: bool = False) -> Model:
     """A stock model's name as a classifier with the papers' resize to 256 and crop of 224."""
     clf = load_classifier(model) if isinstance(model, str) else model
     if isinstance(clf, Classifier) and (is_asked or clf is not model):
-        is_papers = clf.origin != "own" and clf.geometry.shape == Geometry().shape
-        return replace(clf, geometry=Geometry()) if is_papers else clf
+        is_papers = clf.origin != "own" and clf.geometry.shape == PAPERS_GEOMETRY.shape
+        return replace(clf, geometry=PAPERS_GEOMETRY) if is_papers else clf
     return model
 
 

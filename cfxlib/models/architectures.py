@@ -137,7 +137,7 @@ def build_from_transformers(name: str, own: Checkpoint | None, is_folder: bool =
     )
     if own:
         first = next(key for key in model.state_dict() if key.startswith(model.base_model_prefix))
-        state = without_prefix(own.state, first)
+        state = without_prefix(own.state, [first])
         last = [key for key in state if re.fullmatch(r"\w*classifier(\.\w+)?\.bias", key)]
         if last:
             model.config.id2label = {n: f"LABEL_{n}" for n in range(len(state[last[-1]]))}

@@ -1,6 +1,6 @@
 """A saved classifier: its weights, and a card with all else that makes it again."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,7 +25,7 @@ class Card:
     split: str | None = None
     channels: Literal["RGB", "BGR", "L"] = "RGB"
     wordnet_ids: tuple[str, ...] = ()
-    is_named: bool | None = None  # format 1 does not say
+    is_named: bool | None = None  # None marks format 1, which always resized in one pass
     fitted_on: str = ""
 
 
@@ -51,6 +51,7 @@ def read_card(folder: Path) -> dict[str, Any]:
             f"use load_classifier(network, checkpoint='{folder / WEIGHTS}', classes=...)."
         )
     if card["is_named"] is None:
+        card["geometry"] = replace(card["geometry"], in_one_pass=True)
         card["is_named"] = card["classes"] != tuple(map(str, range(len(card["classes"]))))
     card["layer"] = card.pop("split")
     return card

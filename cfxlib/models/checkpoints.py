@@ -32,8 +32,8 @@ class Checkpoint:
     arguments: dict[str, Any] = field(default_factory=dict)  # of timm's training script
 
 
-class _Inert:
-    """Stands in for any object that a checkpoint names, such as a callback or a NumPy number."""
+class _Inert(list):
+    """Stands in for an object that a checkpoint names, such as a NumPy number or a list's subclass."""
 
     def __init__(self, *_: object) -> None: ...
 
@@ -41,6 +41,8 @@ class _Inert:
 
 
 class _InertMapping:
+    """Stands in for any other, such as a callback, a path or a dict's subclass."""
+
     def __new__(cls, *_: object) -> Any:
         return OrderedDict()
 
@@ -56,7 +58,11 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
             return Checkpoint(load_file(path))
         if zipfile.is_zipfile(path):
             for name in torch.serialization.get_unsafe_globals_in_checkpoint(path):
-                kind = _InertMapping if name.lower().endswith("dict") else _Inert
+                kind = (
+                    _Inert
+                    if re.match(r"numpy|collections.deque|.*[lL]ist$", name)
+                    else _InertMapping
+                )
                 stand_ins.append(Namespace if name == "argparse.Namespace" else (kind, name))
         with torch.serialization.safe_globals(stand_ins):
             content = torch.load(path, map_location="cpu", weights_only=True)
@@ -95,9 +101,10 @@ def _is_state(value: object) -> bool:
     return isinstance(value, dict) and bool(value) and all(map(torch.is_tensor, value.values()))
 
 
-def without_prefix(state: State, first_key: str) -> State:
+def without_prefix(state: State, keys: list[str]) -> State:
     """The weights of the one network in a training wrapper, such as Lightning's `model.`."""
-    prefixes = [key.removesuffix(first_key) for key in state if f".{key}".endswith(f".{first_key}")]
+    ends = (key.removesuffix(keys[0]) for key in state if keys and key.endswith(keys[0]))
+    prefixes = [prefix for prefix in ends if all(prefix + key in state for key in keys[:-2])]
     if len(prefixes) != 1:
         return state
     # Any other layer of the wrapper is part of the model, and must not be dropped.
@@ -111,7 +118,7 @@ def without_prefix(state: State, first_key: str) -> State:
 def load_state(network: nn.Module, state: State, name: str, classes: int | None = None) -> None:
     """Give `network` these weights. Layers of `classes` outputs take the checkpoint's number."""
     spelled = {PARALLEL.sub("", key): key for key in network.state_dict()}
-    state = without_prefix(state, next(iter(spelled), ""))
+    state = without_prefix(state, [key for key in spelled if key.endswith("weight")])
     state = {spelled.get(key, key): value for key, value in state.items()}
     for path, layer in network.named_modules():
         weight = state.get(f"{path}.weight")
@@ -122,12 +129,16 @@ def load_state(network: nn.Module, state: State, name: str, classes: int | None 
             if shape != list(layer.weight.shape):
                 reshape_layer(layer, torch.empty(shape), torch.empty(shape[0]))
     try:
-        network.load_state_dict(state, assign=True)
+        missing, stray = network.load_state_dict(state, strict=False, assign=True)
+        found = {"lacks": missing, "also has": stray}
+        problem = " ".join(f"It {how} ({listed(keys, 2)})." for how, keys in found.items() if keys)
     except RuntimeError as error:
+        problem = briefly(error)
+    if problem:
         raise CfxError(
-            f"The checkpoint does not fit {name}. If torchvision built it, say torchvision/NAME; "
-            f"if you changed its layers, pass the module in Python. {briefly(error)}"
-        ) from error
+            f"The checkpoint does not fit {name}. {problem} If torchvision built it, say "
+            "torchvision/NAME. If you changed its layers, pass the module in Python."
+        )
 
 
 def reshape_layer(layer: nn.Linear | nn.Conv2d, weight: Tensor, bias: Tensor) -> None:

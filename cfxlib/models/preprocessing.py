@@ -65,7 +65,8 @@ class Transformed(Geometry):
         photos = [_probe_photo(size) for size in PROBE_SIZES]
         expected = [self._seen(photo) for photo in photos]
         resize: Any
-        for resize, kind in product((scaled[0], scaled), FILTERS):
+        sides = [scaled[0] + error for error in (0, -1, 1, -2, 2)]  # the ramp has only 256 levels
+        for resize, kind in product((*sides, self.shape, scaled), FILTERS):
             if np.all(np.array(resize) >= self.shape):
                 guess = Geometry(resize, self.crop, kind)
                 errors = (guess.image(p)[0] - e[0] for p, e in zip(photos, expected, strict=True))
@@ -129,8 +130,8 @@ def _as_function(transform: Any, mode: str) -> Prepare:
     def prepare(photo: Image.Image, given_as: Callable[[Image.Image], Any]) -> Tensor:
         output = transform(given_as(photo if photo.mode == mode else photo.convert(mode)))
         output = output["pixel_values"][0] if isinstance(output, Mapping) else output
-        if isinstance(output, Image.Image):
-            raise TypeError("it gives an image, not a tensor")
+        if isinstance(output, Image.Image) or not torch.as_tensor(output).is_floating_point():
+            raise TypeError("it gives no floats. Is ToTensor missing?")
         return torch.as_tensor(output).as_subclass(Tensor).float()
 
     problems = []

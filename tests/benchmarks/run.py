@@ -17,14 +17,14 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+from cfxlib.diffusion.settings import DIFFUSION_METHODS
 
 import cfxlib
 from cfxlib.console import quiet_libraries
-from cfxlib.evaluation.tables import write_csv
 from cfxlib.data.toybirds import load_toybirds
 from cfxlib.device import describe_hardware
-from cfxlib.diffusion.settings import DIFFUSION_METHODS
 from cfxlib.evaluation.protocol import make_queries
+from cfxlib.evaluation.tables import write_csv
 from cfxlib.methods import default_model
 from cfxlib.models.fitting import classifier_for
 from cfxlib.words import counted

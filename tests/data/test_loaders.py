@@ -29,6 +29,16 @@ def test_a_bad_line_is_named(tmp_path, birds):
         load_dataset(tmp_path)
 
 
+@pytest.mark.parametrize("file", ["parts/part_locs.txt", "attributes/image_attribute_labels.txt"])
+def test_half_a_file_of_annotations_is_refused(tmp_path, birds, file):
+    path = write_cub(tmp_path, birds) / "CUB_200_2011" / file
+    lines = sorted(path.read_text().splitlines(), key=lambda line: int(line.split()[0]))
+    for kept in (len(lines) // 2, len(lines) - 1):
+        path.write_text("\n".join(lines[:kept]))
+        with pytest.raises(CfxError, match=f"{path.name} lacks lines for"):
+            load_dataset(tmp_path)
+
+
 def test_dogs_give_back_what_was_written(tmp_path, birds):
     data, (_, bird) = load_dataset(write_dogs(tmp_path, birds)), chosen(birds)[0]
     assert (len(data.train), len(data.test)) == (30, 12)

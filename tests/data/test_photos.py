@@ -3,7 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 from torchvision.transforms import v2
 
 from cfxlib import CfxError, Geometry
@@ -21,7 +21,8 @@ def plain(birds):
 def test_the_crop_is_torchvisions(plain, size):
     photo = plain.resize(size)
     theirs = v2.Compose([v2.Resize(256), v2.CenterCrop(224), v2.PILToTensor()])(photo) / 255
-    assert (Geometry().image(photo) - theirs).abs().max() <= 2.01 / 255
+    assert torch.equal(Geometry().image(photo), theirs)
+    assert (Geometry(in_one_pass=True).image(photo) - theirs).abs().max() <= 2.01 / 255
 
 
 @given(st.integers(200, 900), st.integers(200, 900), st.floats(-0.4, 0.4), st.floats(-0.4, 0.4))
@@ -43,12 +44,14 @@ def test_points_outside_the_crop_are_dropped():
 
 
 def test_cells_are_row_major():
-    assert cell_of(torch.tensor([[33.0, 0], [0, 33], [223.9, 223.9]]), 224, (7, 7)).tolist() == [
+    assert cell_of(
+        torch.tensor([[33.0, 0], [0, 33], [223.9, 223.9]]), (224, 224), (7, 7)
+    ).tolist() == [
         1,
         7,
         48,
     ]
-    assert cell_box(9, 224, (7, 7)) == (64, 32, 32, 32)
+    assert cell_box(9, (112, 224), (7, 7)) == (64, 16, 32, 16)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -90,6 +93,47 @@ def test_every_kind_of_file_gives_the_plain_picture(plain, tmp_path):
     assert [path.name for path in list_photos(tmp_path)] == sorted(kinds)
 
 
+def test_arrays_and_tensors_are_photos(plain):
+    pixels, grey = np.asarray(plain), ImageOps.grayscale(plain)
+    first = pixels.transpose(2, 0, 1)
+    for held in (
+        pixels,
+        pixels / 255,
+        first,
+        torch.tensor(first),
+        np.asarray(plain.convert("RGBA")),
+    ):
+        assert open_photo(held).tobytes() == plain.tobytes()
+    assert open_photo(np.asarray(grey)).tobytes() == grey.convert("RGB").tobytes()
+
+
+def test_the_awkward_files(real_data):
+    def read(name):
+        return np.asarray(open_photo(real_data / "awkward" / name)).astype(float)
+
+    for name, (clean, error) in {
+        "IMG_0001.HEIC": ("clean.png", 4),
+        "icc_prophoto.jpg": ("clean.png", 4),
+        "photoshop_xmp.png": ("clean.png", 0),
+        "g16_miniswhite.tif": ("clean_grey.png", 0),
+        "gfloat01.tif": ("clean_grey.png", 0),
+    }.items():
+        assert np.abs(read(name) - read(clean)).mean() <= error, name
+    with pytest.raises(CfxError, match=r"g12in16\.png.*0 to 4080.*unclear which is white"):
+        read("g12in16.png")
+
+
+def test_a_colour_profile_is_applied_once(plain, tmp_path):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    # The same profile under another name, with its red and blue primaries exchanged.
+    swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    swapped = swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
+    for mode, profile, order in (("RGB", swapped, -1), ("RGBA", swapped, -1), ("RGB", b"junk", 1)):
+        plain.convert(mode).save(tmp_path / "a.png", icc_profile=profile)
+        shown = np.asarray(open_photo(open_photo(tmp_path / "a.png"))).astype(int)
+        assert np.abs(shown - np.asarray(plain)[..., ::order]).max() <= 2
+
+
 def test_bad_files_are_named(plain, tmp_path, monkeypatch):
     with pytest.raises(CfxError, match="holds no photos"):
         list_photos(tmp_path)
@@ -114,7 +158,7 @@ def test_bad_files_are_named(plain, tmp_path, monkeypatch):
         (torch.zeros(224, 224, 3), "shape"),
         (torch.full((3, 224, 224), 255.0), r"\[0, 1\]"),
         (torch.full((3, 224, 224), -1.0), r"\[0, 1\]"),
-        (torch.ones(3, 224, 224, dtype=torch.uint8), "floats"),
+        (torch.ones(3, 224, 224, dtype=torch.int64), "floats"),
         (torch.full((3, 224, 224), torch.nan), "nan"),
     ],
 )

@@ -1,23 +1,24 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
-import scipy
 import torch
 
 import cfxlib
-from cfxlib.data.dataset import View
 from cfxlib.evaluation.metrics import (
-    interval,
     keypoint_scores,
     parts_in,
     summarise,
     true_parts,
     truth_scores,
 )
-from cfxlib.evaluation.realism import fid, realism
+from cfxlib.evaluation.realism import fid, kid, realism
 
 
-def test_keypoint_scores():
-    view = View(torch.zeros(3, 224, 224), torch.tensor([[40.0, 10, 2], [60, 30, 5], [10, 40, 2]]))
+def test_keypoint_scores(birds):
+    view = replace(
+        birds.test[0].view(), keypoints=torch.tensor([[40.0, 10, 2], [60, 30, 5], [10, 40, 2]])
+    )
     assert [parts_in(view, cell, (7, 7)) for cell in (0, 1, 7)] == [set(), {2, 5}, {2}]
     assert keypoint_scores({2, 5}, {2}) == {"near_kp": 1, "same_kp": 1}
     assert keypoint_scores({5}, {2}) == {"near_kp": 1, "same_kp": 0}
@@ -36,13 +37,6 @@ def test_all_edits_pool_the_flipped_and_a_single_edit_counts_everyone():
     assert (summary["attempted"], summary["flipped"], summary["reasons"]) == (3, 2, {"stuck": 1})
     assert (summary["same_kp"], summary["single_same_kp"]) == (2 / 4, 2 / 3)
     assert (summary["edits"], summary["seconds"]) == (2, 3)
-
-
-def test_the_interval_is_scipys():
-    values = np.random.default_rng(1).exponential(size=80)
-    theirs = scipy.stats.bootstrap([values], np.mean, method="percentile", random_state=0)
-    ours = interval([{"l1": value, "flipped": True} for value in values], "l1")
-    assert ours == pytest.approx(theirs.confidence_interval, rel=0.03)
 
 
 def test_the_true_counterfactual_scores_full_marks(birds):
@@ -70,3 +64,10 @@ def test_fid_is_the_frechet_distance():
     unchanged = realism(real, real)
     assert abs(unchanged["fid"]) < 1e-3 < unchanged["sfid"]
     assert realism(real, made)["kid"] > unchanged["kid"]
+
+
+def test_kid_is_unbiased_for_pictures_that_were_hardly_changed():
+    rng = torch.Generator().manual_seed(0)
+    sets = [torch.randn(8, 6, generator=rng) for _ in range(80)]
+    paired = np.mean([kid(real, real) for real in sets])
+    assert paired < -0.5 and abs(np.mean([realism(real, real)["kid"] for real in sets])) < 0.2

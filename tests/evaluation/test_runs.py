@@ -1,22 +1,25 @@
+import copy
 import json
 import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from layouts import write_cub, write_dogs, write_imagenet
+from layouts import write, write_cub, write_dogs, write_imagenet
+from PIL import Image
 
 import cfxlib
 from cfxlib.course.profiles import PROFILES
-from cfxlib.diffusion.settings import DiffusionSettings
 from cfxlib.diffusion.training import Recipe, train_diffusion
-from cfxlib.evaluation import runs
 from cfxlib.evaluation.metrics import summarise
 from cfxlib.evaluation.protocol import make_queries
 from cfxlib.evaluation.store import Run
+from cfxlib.evaluation.tables import measure
 
 
 def timeless(run):
@@ -72,7 +75,7 @@ def test_a_run_cut_anywhere_ends_the_same(tmp_path, bird_clf, birds):
     assert whole.log.read_bytes() == log
 
 
-def test_a_killed_run_and_two_processes_give_the_records_of_one(tmp_path, birds, resnet18):
+def test_a_killed_run_and_two_processes_give_the_records_of_one(tmp_path, birds):
     data = write_cub(tmp_path / "cub", birds)
     command = [
         "-m",
@@ -87,7 +90,7 @@ def test_a_killed_run_and_two_processes_give_the_records_of_one(tmp_path, birds,
     ]
     command += ["--limit", "7", "--device", "cpu", "--out", tmp_path / "shared"]
     command += ["--set", "max_edits", "1"]
-    alone = cfxlib.evaluate(data, "goyal", resnet18, limit=7, max_edits=1)
+    alone = cfxlib.evaluate(data, "goyal", "resnet18", limit=7, max_edits=1)
     with subprocess.Popen([sys.executable, *command]) as process:
         while process.poll() is None and not list(Run(tmp_path / "shared")):
             time.sleep(0.01)
@@ -111,25 +114,52 @@ def test_a_killed_run_and_two_processes_give_the_records_of_one(tmp_path, birds,
     assert shared.summary["attempted"] == 7
 
 
-def test_one_command_started_twice_records_each_query_once(tmp_path, bird_clf, birds, monkeypatch):
-    def evaluate():
-        return cfxlib.evaluate(birds, "scout", bird_clf, limit=2, out=tmp_path)
-
-    def overtaken(*arguments):
-        monkeypatch.undo()
-        evaluate()
-        return runs.swap_record(*arguments)
-
-    monkeypatch.setattr(runs, "swap_record", overtaken)
-    assert [record["index"] for record in evaluate()] == [0, 1]
+def test_one_command_started_twice_records_each_query_once(tmp_path, bird_clf, birds):
+    with ThreadPoolExecutor(2) as pool:
+        both = pool.map(
+            lambda _: cfxlib.evaluate(birds, "scout", bird_clf, limit=2, out=tmp_path), "ab"
+        )
+        assert [[record["index"] for record in run] for run in list(both)] == [[0, 1]] * 2
 
 
-def test_failures_are_counted_and_exceptions_are_not_swallowed(bird_clf, birds, monkeypatch):
+def test_failures_are_counted_and_exceptions_are_not_swallowed(bird_clf, birds):
     summary = cfxlib.evaluate(birds, "scout", bird_clf, limit=8).summary
     assert summary["reasons"] == {"the limit of 1 edit was reached": 8 - summary["flipped"]}
-    monkeypatch.setattr(runs, "swap_record", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        cfxlib.evaluate(birds, "scout", bird_clf, limit=1)
+        cfxlib.evaluate(birds, lambda clf, photo, others, target: 1 / 0, bird_clf, judge=False)
+
+
+@pytest.mark.parametrize("change", ["keypoints", "distractor", "geometry", "attribute", "cut file"])
+def test_a_folder_is_refused_once_anything_that_it_read_has_changed(
+    tmp_path, birds, bird_clf, change
+):
+    cub, clf = (
+        write_cub(tmp_path / "cub", birds) / "CUB_200_2011",
+        replace(bird_clf, network=copy.deepcopy(bird_clf.network)),
+    )
+
+    def evaluate():
+        return cfxlib.evaluate(cub, "scout", clf, limit=1, out=tmp_path / "out")
+
+    [record] = evaluate()
+    assert list(evaluate()) == [record]
+    cause = "a photo or its annotations changed"
+    if change == "keypoints":
+        rows = [line.split() for line in (cub / "parts/part_locs.txt").read_text().splitlines()]
+        write(cub / "parts/part_locs.txt", [(n, part, y, x, seen) for n, part, x, y, seen in rows])
+    elif change == "distractor":
+        with Image.open(path := cub / "images" / record["distractors"][0]) as photo:
+            photo.putpixel((100, 100), (1, 2, 3))
+            photo.save(path, "PNG")
+    elif change == "geometry":
+        clf, cause = replace(clf, geometry=cfxlib.Geometry(250)), "resize to 256.*resize to 250"
+    elif change == "attribute":
+        clf.network.bn1.eps, cause = 1e-3, "the model answers differently"
+    else:
+        (tmp_path / "out/run.json").write_text('{"format": 1, "meth')
+        cause = r"run\.json is damaged"
+    with pytest.raises(cfxlib.CfxError, match=cause):
+        evaluate()
 
 
 def test_the_judge_never_guides_and_the_queries_are_the_swaps(bird_clf, birds):
@@ -141,7 +171,7 @@ def test_the_judge_never_guides_and_the_queries_are_the_swaps(bird_clf, birds):
         for judge in (None, other)
     )
     assert first.image_path(1).read_bytes() == second.image_path(1).read_bytes()
-    image = cfxlib.Geometry(224, 224).image(second.image_path(0))[None]
+    image = cfxlib.Geometry().image(second.image_path(0))[None]
     record = next(iter(second))
     assert record["judge_agrees"] == (birds.classes[other(image).argmax()] == record["target"])
     assert record["flipped"] == (birds.classes[bird_clf(image).argmax()] == record["target"])
@@ -151,13 +181,13 @@ def test_the_judge_never_guides_and_the_queries_are_the_swaps(bird_clf, birds):
         cfxlib.evaluate(birds, "ldce", bird_clf, limit=1, judge=bird_clf)
 
 
-@pytest.mark.parametrize("write", [write_cub, write_dogs, write_imagenet])
+@pytest.mark.parametrize("layout", [write_cub, write_dogs, write_imagenet])
 def test_the_paper_profiles_path_on_the_official_layouts(
-    tmp_path, birds, resnet18, colour_clf, write
+    tmp_path, birds, resnet18, colour_clf, layout
 ):
-    data, paper = cfxlib.load_dataset(write(tmp_path / "data", birds)), PROFILES["paper"]
+    data, paper = cfxlib.load_dataset(layout(tmp_path / "data", birds)), PROFILES["paper"]
     clf = cfxlib.fit_head(resnet18, data)
-    if write is write_imagenet:
+    if layout is write_imagenet:
         recipe = Recipe(64, None, autoencoder_steps=1, steps=1, batch_size=2, width=32)
         model = train_diffusion(data, tmp_path / "model", recipe, "cpu")
         options = {
@@ -166,13 +196,11 @@ def test_the_paper_profiles_path_on_the_official_layouts(
             "targets": "attribution",
         }
         run = cfxlib.evaluate(
-            data, "cola-dce", clf, limit=4, **options, **paper.painting | {"steps": 2}
+            data, "cola-dce", clf, limit=4, **options, sampler=paper.settings["sampler"], steps=2
         )
         assert run.summary["attempted"] == 4 and run.summary["fid"] > 0
     else:  # SAM at the profile's 1024 pixels takes half a minute a photo on a CPU
-        run = cfxlib.evaluate(
-            data, "wsae", clf, limit=1, max_distractors=2, **paper.swap | {"sam_size": 224}
-        )
+        run = cfxlib.evaluate(data, "wsae", clf, limit=1, max_distractors=2)
         assert run.summary["attempted"] == 1 and run.summary["single_near_kp"] > 0
 
 
@@ -181,11 +209,18 @@ def test_a_run_of_format_1_opens():
     assert summarise(run).items() <= run.summary.items() and run.summary["attempted"] == 2
 
 
-def test_a_setting_that_a_run_predates_counts_as_its_default(tmp_path):
-    Run(tmp_path).claim({}, DiffusionSettings())
-    stored = json.loads((tmp_path / "run.json").read_text())
-    del stored["settings"]["jitter"]
-    Run(tmp_path).write("run.json", stored)
-    Run(tmp_path).claim({}, DiffusionSettings())
-    with pytest.raises(cfxlib.CfxError, match=r"jitter was 0\.0, is 0\.1"):
-        Run(tmp_path).claim({}, DiffusionSettings(jitter=0.1))
+def test_a_run_that_does_not_say_all_it_read_is_left_as_it_is(tmp_path, bird_clf, birds):
+    folder = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "run")
+    with pytest.raises(cfxlib.CfxError, match="can be opened, but not added to"):
+        cfxlib.evaluate(birds, "goyal", bird_clf, limit=2, out=folder, shortlist=8)
+    assert list(Run(folder)) == list(Run(Path(__file__).with_name("format_1")))
+    assert measure({"goyal": Run(folder)}).set_index("metric").value["near_kp"] == 0.75
+
+
+def test_stored_records_still_come_out_of_todays_code():
+    stored = list(Run(Path(__file__).with_name("format_1")))
+    fresh = cfxlib.evaluate("toybirds", "goyal", "resnet18", limit=2, shortlist=8)
+    for old, new in zip(stored, fresh, strict=True):
+        for key in ("query", "target", "distractors", "flipped", "pixel_flip", "candidates"):
+            assert new[key] == old[key]
+        assert new["edits"] == [pytest.approx(edit, abs=5e-3) for edit in old["edits"]]

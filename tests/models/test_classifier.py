@@ -3,7 +3,6 @@ import timm
 import torch
 import torchvision
 import transformers
-from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 import cfxlib
@@ -132,16 +131,18 @@ def test_a_wrong_model_name_gets_a_suggestion():
         load_classifier("resnt50")
 
 
-def test_the_regression_is_scikit_learns():
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_regression_minimises_its_stated_loss(classes):
     torch.manual_seed(0)
-    labels = torch.arange(60) % 3
+    labels = torch.arange(60) % classes
     inputs = 3 * torch.randn(60, 8) + labels[:, None] + 5
-    fitted = logistic_regression(inputs, labels, 3, penalty=2.0)
-    scaled = (inputs - inputs.mean(0)) / inputs.var(0, correction=0).mean().sqrt()
-    theirs = LogisticRegression(C=0.5, tol=1e-8).fit(scaled.double(), labels).predict_proba(scaled)
-    assert (inputs @ fitted[:, :-1].T + fitted[:, -1]).softmax(1).numpy() == pytest.approx(
-        theirs, abs=2e-3
+    fitted = logistic_regression(inputs, labels, penalty=2.0).requires_grad_()
+    error = nn.functional.cross_entropy(
+        inputs @ fitted[:, :-1].T + fitted[:, -1], labels, reduction="sum"
     )
+    mean_square = inputs.var(0, correction=0).mean()
+    (error + 2.0 * mean_square * fitted[:, :-1].square().sum() / 2).backward()
+    assert fitted.grad.abs().max() < 0.02
 
 
 def test_a_fitted_head_learns_and_survives_saving(resnet18, bird_clf, birds, images, tmp_path):

@@ -141,6 +141,23 @@ def test_finish_prefers_an_edit_that_flips():
     ]
 
 
+@pytest.mark.parametrize("shortlist", [None, 2])
+def test_scores_that_are_not_numbers_end_the_search(shortlist):
+    red, green = (torch.eye(3)[k].view(3, 1, 1).repeat(1, 1, 3) for k in (0, 1))
+    with pytest.raises(CfxError, match="not finite"):
+        search_edits(
+            lambda x: x.mean((2, 3)), red, green[None], 1, bonus=torch.full((3, 3), torch.nan)
+        )
+    with pytest.raises(CfxError, match="not finite"):
+        search_edits(
+            lambda x: (x[:, :1].amin((2, 3)) - 0.5).sqrt() * x.mean((2, 3)),
+            red,
+            green[None],
+            1,
+            shortlist=shortlist,
+        )
+
+
 def test_a_search_that_cannot_flip_says_why():
     def head(cells):
         return cells.mean((2, 3))
