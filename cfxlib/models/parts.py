@@ -62,3 +62,31 @@ def objectness(patches: Tensor, attention: Tensor) -> Tensor:
         centres = normalize(unit @ torch.stack([inside, outside], 2), dim=1)  # (N, D, 2)
         inside, outside = (unit.mT @ centres / 0.05).softmax(2).unbind(2)
     return inside.unflatten(1, (side, side))
+
+
+def shared_object(patches: Tensor, attention: Tensor) -> Tensor:
+    """A direction (D + 1,) that scores the kind of thing which all the photos show.
+
+    A photo alone cannot tell its bee from its flower. The bee is what finds a match in most of
+    the others and in the first one, which is of another class.
+    """
+    unit = normalize(patches.flatten(2), dim=1).mT  # (N, patches, D)
+    attended = unit.take_along_dim(attention.flatten(1).topk(32).indices[..., None], 1)
+    matches = linear(unit, attended.flatten(0, 1)).unflatten(2, (len(unit), -1)).amax(3)
+    usual = matches.quantile(0.3, dim=2)
+    common = usual + usual.minimum(matches[..., 0])  # (N, patches)
+    is_common = common > common.mean(1, keepdim=True) + common.std(1, keepdim=True) / 2
+    labels = is_common * (0.4 + 0.6 * objectness(patches, attention).flatten(1))
+    rows = torch.nn.functional.pad(unit.flatten(0, 1), (0, 1), value=1)
+    ridge = 2 * len(unit) * torch.eye(rows.shape[1])
+    return torch.linalg.solve(rows.T @ rows + ridge, rows.T @ labels.flatten())
+
+
+def shared_objectness(patches: Tensor, direction: Tensor) -> Tensor:
+    """How likely each of a photo's patches (D, side, side) is to show that kind of thing."""
+    unit = normalize(patches, dim=0)
+    score = torch.einsum("d,dhw->hw", direction[:-1], unit) + direction[-1]
+    level = score / score.flatten().topk(4).values[-1].clamp(min=1e-6)
+    seeds = torch.stack([level > 0.65, level < 0.3]).float()
+    centres = normalize(torch.einsum("khw,dhw->kd", seeds, unit), dim=1)
+    return (torch.einsum("kd,dhw->khw", centres, unit) / 0.05).softmax(0)[0]

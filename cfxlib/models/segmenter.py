@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from cfxlib.cache import cached_rows
+from cfxlib.cache import cached_images, cached_rows
 from cfxlib.data.dataset import View
+from cfxlib.data.photos import resized
+from cfxlib.device import half_precision
 from cfxlib.errors import CfxError
 from cfxlib.models.hub import hub_weights, read_checkpoint
 from cfxlib.models.parts import SIDE, objectness, patch_features
@@ -55,8 +57,7 @@ class Segmenter:
 
     def masks(self, views: Iterable[View], device: torch.device, keypoints: bool = True) -> Tensor:
         """Cached masks (N, S, S), prompted by keypoints or else by points found in the image."""
-        path = Path(self.weights).expanduser()
-        version = (path.resolve(), path.stat().st_mtime_ns) if path.is_file() else self.weights
+        version = self._version()
 
         def prompted(view: View) -> tuple[Tensor, Tensor]:
             if keypoints and view.keypoints is not None and len(view.keypoints):
@@ -71,17 +72,44 @@ class Segmenter:
         rows = cached_rows("masks", f"{version} {self.size}", items, list, compute, batch_size=1)
         return torch.stack(list(rows))
 
+    @torch.no_grad()
+    def outline(self, image: Tensor, rough: Tensor, device: torch.device) -> Tensor:
+        """Logits (size / 4, size / 4) of the mask that is most like a `rough` map of the object."""
+        sam = _load_sam(self, self._version(), device).model
+
+        def embed(images: Tensor) -> Tensor:
+            with half_precision(device):
+                pixels = sam.preprocess(255 * resized(images, self.size).to(device))
+                return sam.image_encoder(pixels).float()
+
+        embedding = cached_images("outlines", f"{self._version()} {self.size}", [image], embed)
+        points = _spread(rough, 5)[None].to(device) * self.size / len(rough)
+        sparse, dense = sam.prompt_encoder((points, torch.ones_like(points[..., 0])), None, None)
+        positions = sam.prompt_encoder.get_dense_pe()
+        logits = sam.mask_decoder.predict_masks(embedding.to(device), positions, sparse, dense)[0]
+        masks, wanted = logits[0].cpu() > 0, resized(rough[None, None], logits.shape[2:])[0] > 0.5
+        overlap = (masks & wanted).sum((1, 2)) / (masks | wanted).sum((1, 2)).clamp(min=1)
+        return logits[0, overlap.argmax()].cpu()
+
+    def _version(self) -> object:
+        path = Path(self.weights).expanduser()
+        return (path.resolve(), path.stat().st_mtime_ns) if path.is_file() else self.weights
+
 
 def points_on_object(image: Tensor, device: torch.device, count: int = 6) -> Tensor:
     """Points (count, 2) spread over the inside of what DINOv2 takes for the object."""
     inside = objectness(*patch_features([image], device)).cpu()
-    depth = torch.nn.functional.avg_pool2d(inside, 3, 1, 1)[0] * inside[0]
+    return _spread(inside[0], count) * image.shape[-1] / SIDE
+
+
+def _spread(inside: Tensor, count: int) -> Tensor:
+    depth = torch.nn.functional.avg_pool2d(inside[None], 3, 1, 1)[0] * inside
     sure = (depth >= 0.7 * depth.max()).nonzero().float()  # (K, 2) as row, column
     chosen = sure[[int((sure - sure.mean(0)).norm(dim=1).argmin())]]
     while len(chosen) < min(count, len(sure)):
         farthest = torch.cdist(sure, chosen).amin(1).argmax()
         chosen = torch.cat([chosen, sure[farthest, None]])
-    return (chosen.flip(1) + 0.5) * image.shape[-1] / SIDE
+    return chosen.flip(1) + 0.5
 
 
 def _segment(predictor: Any, image: Tensor, points: Tensor) -> Tensor:

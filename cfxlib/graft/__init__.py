@@ -1,0 +1,1 @@
+"""Grafts: real parts of the target's photos, put where the same parts are in the query."""

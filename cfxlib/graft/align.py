@@ -1,0 +1,180 @@
+"""Where the object is in each photo, and which point of one object is which point of another.
+
+A point is the complex number x + iy, in the model's pixels. Turning, scaling and shifting it is
+then `a * point + b`, and mirroring it is `point.conj()`.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, one_hot
+
+from cfxlib.data.photos import resized
+from cfxlib.models.parts import (
+    FINE_SIDE,
+    SIDE,
+    patch_features,
+    shared_object,
+    shared_objectness,
+)
+from cfxlib.models.segmenter import Segmenter
+
+Box = tuple[float, float, float, float]  # left, top, right, bottom
+COARSE = 32  # points along a side of a map that is smooth enough to be enlarged afterwards
+
+
+def lattice(box: Box, height: int, width: int) -> Tensor:
+    """The centres (height, width) of the cells that divide a box."""
+    left, top, right, bottom = box
+    x = left + (torch.arange(width) + 0.5) * (right - left) / width
+    y = top + (torch.arange(height) + 0.5) * (bottom - top) / height
+    return x + 1j * y[:, None]
+
+
+def frame(image: Tensor) -> Box:
+    return 0, 0, image.shape[-1], image.shape[-2]
+
+
+def bounds(mask: Tensor, margin: int = 0) -> tuple[int, int, int, int]:
+    """The box around the true pixels of a mask, which must have some."""
+    corners = mask.nonzero().flip(1)
+    left, top = (corners.amin(0) - margin).clamp(min=0).tolist()
+    right, bottom = (corners.amax(0) + 1 + margin).tolist()
+    return left, top, min(right, mask.shape[1]), min(bottom, mask.shape[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """The object of a photo."""
+
+    mask: Tensor  # (H, W) in [0, 1]
+    points: Tensor  # (K,): the centres of the patches that show it
+    features: Tensor  # (K, D), of unit length
+
+    @property
+    def radius(self) -> float:
+        """That of a disc of the same area."""
+        return float((self.mask.sum() / torch.pi).sqrt().clamp(min=1))
+
+
+def _subject(mask: Tensor, patches: Tensor, box: tuple[int, int, int, int]) -> Subject:
+    left, top, right, bottom = box
+    cover = resized(mask[None, None, top:bottom, left:right], patches.shape[1:])[0, 0]
+    inside = cover >= min(0.4, float(cover.flatten().topk(8).values[-1]))
+    return Subject(mask, lattice(box, *cover.shape)[inside], normalize(patches[:, inside].T, dim=1))
+
+
+class Finder:
+    """Finds the kind of object that the photos share: `rough` for all, and `sharp` on request."""
+
+    def __init__(self, images: Tensor, device: torch.device) -> None:
+        self.images, self.device = images, device
+        patches, attention = (each.cpu() for each in patch_features(images, device))
+        self.direction = shared_object(patches, attention)
+        self.maps = torch.stack([shared_objectness(each, self.direction) for each in patches])
+        masks = resized(self.maps[:, None], images.shape[2:])[:, 0]
+        whole = (0, 0, images.shape[3], images.shape[2])
+        self.rough = [_subject(*pair, whole) for pair in zip(masks, patches, strict=True)]
+
+    def sharp(self, index: int) -> Subject:
+        """A second look, close up, so that a small bird has as many patches as a large one."""
+        image, rough = self.images[index], self.maps[index]
+        cells = bounds(rough >= rough.max() / 2, margin=2)
+        sides = 2 * frame(image)[2:]
+        left, top, right, bottom = (int(n * side // SIDE) for n, side in zip(cells, sides, strict=True))
+        close = image[:, top:bottom, left:right]
+        patches = patch_features([close], self.device, FINE_SIDE)[0][0].cpu()
+        logits = Segmenter().outline(close, shared_objectness(patches, self.direction), self.device)
+        mask = torch.zeros(image.shape[1:])
+        mask[top:bottom, left:right] = resized(logits[None, None], close.shape[1:]).mul(2).sigmoid()
+        return _subject(mask, patches, (left, top, right, bottom))
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """Points of the query's object, and the same points of a distractor's."""
+
+    here: Tensor  # (K,)
+    there: Tensor  # (K,), mirrored if `mirrored`
+    trust: Tensor  # (K,)
+    mirrored: bool
+    turn: Tensor  # the `a` and `b` of the rigid move that most of the points agree on
+    shift: Tensor
+    agreement: float  # from 0 to 1: how alike the two poses are
+
+
+def match(query: Subject, donor: Subject, seed: int) -> Match:
+    """Match patches that choose each other, then find the commonest move among them by RANSAC."""
+    cosines = query.features @ donor.features.T  # (K, L)
+    likeness, best = cosines.max(1)
+    is_near = (donor.points - donor.points[best, None]).abs() < 0.35 * donor.radius
+    there = (cosines / 0.04).masked_fill(~is_near, -torch.inf).softmax(1).cfloat() @ donor.points
+    trust = likeness.clamp(min=0.01) * ((likeness - cosines.amax(0)[best]) / 0.1).exp()
+
+    here, generator = query.points, torch.Generator().manual_seed(seed)
+    first, second = torch.multinomial(trust, 256, True, generator=generator).view(2, -1, 1)
+    both = torch.stack([there, there.conj()])  # (2, K): as it is, and mirrored
+    turns = (both[:, first] - both[:, second]) / (here[first] - here[second] + 1e-6)  # (2, 128, 1)
+    # Matches that crowd on one spot would agree on shrinking the object to a point.
+    expected = donor.radius / query.radius
+    turns = torch.polar(turns.abs().clamp(expected / 1.6, expected * 1.6), turns.angle())
+    shifts = both[:, first] - turns * here[first]
+    misses = (turns * here + shifts - both[:, None]).abs() / (0.3 * donor.radius)
+    votes = (trust / (1 + misses**4)).mean(2)  # (2, 128)
+    side, trial = divmod(int(votes.argmax()), votes.shape[1])
+    move = turns[side, trial], shifts[side, trial]
+    return Match(here, both[side], trust, bool(side), *move, float(votes.max()))
+
+
+def warp(pairs: Match, query: Subject) -> Tensor:
+    """For each pixel (H, W) of the query, the point of the distractor that belongs there.
+
+    Moving least squares: each place gets the rigid move that best fits the matches near it.
+    Where those are few or poor, the common move prevails, so the warp stiffens.
+    """
+    reach, prior = 0.4 * query.radius, 0.02 * query.radius**2
+
+    def moved(places: Tensor, trust: Tensor) -> Tensor:
+        weights = trust / (1 + ((places[:, None] - pairs.here).abs() / reach) ** 2) ** 3  # (P, K)
+        weights = weights / weights.sum(1, keepdim=True)
+        here, there = weights.cfloat() @ pairs.here, weights.cfloat() @ pairs.there
+        before, after = pairs.here - here[:, None], pairs.there - there[:, None]
+        turn = (weights * before.conj() * after).sum(1) + prior * pairs.turn
+        turn = turn / ((weights * before.abs() ** 2).sum(1) + prior)
+        return turn * (places - here) + there
+
+    guess = pairs.turn * pairs.here + pairs.shift
+    for tolerance in (0.8, 0.5, 0.35):
+        misses = (guess - pairs.there).abs() / (tolerance * reach * pairs.turn.abs())
+        trust = pairs.trust / (1 + misses**2) ** 2
+        guess = moved(pairs.here, trust)
+    # Only the departure from the common move is enlarged, as that is flat at the picture's edge.
+    places, pixels = (lattice(frame(query.mask), *n) for n in ((COARSE,) * 2, query.mask.shape))
+    bend = moved(places.flatten(), trust).view_as(places) - pairs.turn * places
+    bend = torch.complex(*resized(torch.stack([bend.real, bend.imag])[None], pixels.shape)[0])
+    points = pairs.turn * pixels + bend
+    return points.conj().resolve_conj() if pairs.mirrored else points
+
+
+def placement(query: Subject, donor: Subject) -> Tensor:
+    """As `warp`, for objects with no pose in common: one takes the other's place and size."""
+    pixels = lattice(frame(query.mask), *query.mask.shape)
+    scale = min(max(donor.radius / query.radius, 0.5), 3)
+    return scale * (pixels - query.points.mean()) + donor.points.mean()
+
+
+def parts_of(subject: Subject, count: int) -> Tensor:
+    """Soft maps (count, H, W) that sum to 1: k-means on the patches, spread to the nearest."""
+    places = torch.view_as_real(subject.points) / subject.radius
+    rows = torch.cat([subject.features, 0.5 * places], 1)
+    centres = rows.mean(0, keepdim=True)
+    for _ in range(count):
+        centres = torch.cat([centres, rows[torch.cdist(rows, centres).amin(1).argmax(), None]])
+    centres = centres[1:]
+    for _ in range(10):
+        members = one_hot(torch.cdist(rows, centres).argmin(1), count).float()  # (K, count)
+        centres = members.T @ rows / members.sum(0)[:, None].clamp(min=1)
+    distances = (lattice(frame(subject.mask), 56, 56)[..., None] - subject.points).abs()
+    maps = (-((distances / (0.25 * subject.radius)) ** 2)).softmax(2) @ members
+    return resized(maps.permute(2, 0, 1)[None], subject.mask.shape)[0]
