@@ -5,10 +5,11 @@ then `a * point + b`, and mirroring it is `point.conj()`.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import avg_pool2d, normalize, one_hot
 
 from cfxlib.data.photos import resized
 from cfxlib.models.parts import (
@@ -36,6 +37,11 @@ def frame(image: Tensor) -> Box:
     return 0, 0, image.shape[-1], image.shape[-2]
 
 
+def pixels_of(image: Tensor) -> Tensor:
+    """The centres (H, W) of an image's pixels."""
+    return lattice(frame(image), *image.shape[-2:])
+
+
 def bounds(mask: Tensor, margin: int = 0) -> tuple[int, int, int, int]:
     """The box around the true pixels of a mask, which must have some."""
     corners = mask.nonzero().flip(1)
@@ -48,21 +54,41 @@ def bounds(mask: Tensor, margin: int = 0) -> tuple[int, int, int, int]:
 class Subject:
     """The object of a photo."""
 
+    image: Tensor  # (3, H, W)
     mask: Tensor  # (H, W) in [0, 1]
     points: Tensor  # (K,): the centres of the patches that show it
     features: Tensor  # (K, D), of unit length
+    salience: Tensor  # (K,), 1 on average: a face must line up more than a flank
 
-    @property
+    @cached_property
     def radius(self) -> float:
         """That of a disc of the same area."""
         return float((self.mask.sum() / torch.pi).sqrt().clamp(min=1))
 
+    @property
+    def focus(self) -> Tensor:
+        """The point that draws most attention: on an animal, the face."""
+        nearness = (
+            -(((self.points - self.points[:, None]).abs() / (0.4 * self.radius)) ** 2)
+        ).exp()
+        return self.points[(nearness @ self.salience**2).argmax()]
 
-def _subject(mask: Tensor, patches: Tensor, box: tuple[int, int, int, int]) -> Subject:
+    @property
+    def cut(self) -> float:
+        """How much of its outline is the photo's edge, in radii."""
+        edges = self.mask[[0, -1]].sum() + self.mask[:, [0, -1]].sum()
+        return float(edges) / self.radius
+
+
+def _subject(
+    image: Tensor, mask: Tensor, patches: Tensor, attention: Tensor, box: tuple[int, int, int, int]
+) -> Subject:
     left, top, right, bottom = box
     cover = resized(mask[None, None, top:bottom, left:right], patches.shape[1:])[0, 0]
     inside = cover >= min(0.4, float(cover.flatten().topk(8).values[-1]))
-    return Subject(mask, lattice(box, *cover.shape)[inside], normalize(patches[:, inside].T, dim=1))
+    salience = avg_pool2d(attention.sqrt()[None], 3, 1, 1, count_include_pad=False)[0, inside] ** 2
+    points, features = lattice(box, *cover.shape)[inside], normalize(patches[:, inside].T, dim=1)
+    return Subject(image, mask, points, features, salience / salience.mean())
 
 
 class Finder:
@@ -72,23 +98,31 @@ class Finder:
         self.images, self.device = images, device
         patches, attention = (each.cpu() for each in patch_features(images, device))
         self.direction = shared_object(patches, attention)
+        self.found: dict[int, Subject] = {}
         self.maps = torch.stack([shared_objectness(each, self.direction) for each in patches])
         masks = resized(self.maps[:, None], images.shape[2:])[:, 0]
         whole = (0, 0, images.shape[3], images.shape[2])
-        self.rough = [_subject(*pair, whole) for pair in zip(masks, patches, strict=True)]
+        self.rough = [
+            _subject(*each, whole) for each in zip(images, masks, patches, attention, strict=True)
+        ]
 
     def sharp(self, index: int) -> Subject:
         """A second look, close up, so that a small bird has as many patches as a large one."""
+        if index in self.found:
+            return self.found[index]
         image, rough = self.images[index], self.maps[index]
         cells = bounds(rough >= rough.max() / 2, margin=2)
         sides = 2 * frame(image)[2:]
-        left, top, right, bottom = (int(n * side // SIDE) for n, side in zip(cells, sides, strict=True))
+        left, top, right, bottom = (
+            int(n * side // SIDE) for n, side in zip(cells, sides, strict=True)
+        )
         close = image[:, top:bottom, left:right]
-        patches = patch_features([close], self.device, FINE_SIDE)[0][0].cpu()
+        patches, attention = (x[0].cpu() for x in patch_features([close], self.device, FINE_SIDE))
         logits = Segmenter().outline(close, shared_objectness(patches, self.direction), self.device)
         mask = torch.zeros(image.shape[1:])
         mask[top:bottom, left:right] = resized(logits[None, None], close.shape[1:]).mul(2).sigmoid()
-        return _subject(mask, patches, (left, top, right, bottom))
+        self.found[index] = _subject(image, mask, patches, attention, (left, top, right, bottom))
+        return self.found[index]
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +144,9 @@ def match(query: Subject, donor: Subject, seed: int) -> Match:
     likeness, best = cosines.max(1)
     is_near = (donor.points - donor.points[best, None]).abs() < 0.35 * donor.radius
     there = (cosines / 0.04).masked_fill(~is_near, -torch.inf).softmax(1).cfloat() @ donor.points
-    trust = likeness.clamp(min=0.01) * ((likeness - cosines.amax(0)[best]) / 0.1).exp()
+    trust = (
+        query.salience * likeness.clamp(min=0.01) * ((likeness - cosines.amax(0)[best]) / 0.1).exp()
+    )
 
     here, generator = query.points, torch.Generator().manual_seed(seed)
     first, second = torch.multinomial(trust, 256, True, generator=generator).view(2, -1, 1)
@@ -124,7 +160,8 @@ def match(query: Subject, donor: Subject, seed: int) -> Match:
     votes = (trust / (1 + misses**4)).mean(2)  # (2, 128)
     side, trial = divmod(int(votes.argmax()), votes.shape[1])
     move = turns[side, trial], shifts[side, trial]
-    return Match(here, both[side], trust, bool(side), *move, float(votes.max()))
+    sharpness = min(1, 1.6 * float(move[0].abs())) ** 0.5  # an enlarged part is blurred
+    return Match(here, both[side], trust, bool(side), *move, float(votes.max()) * sharpness)
 
 
 def warp(pairs: Match, query: Subject) -> Tensor:
@@ -133,7 +170,7 @@ def warp(pairs: Match, query: Subject) -> Tensor:
     Moving least squares: each place gets the rigid move that best fits the matches near it.
     Where those are few or poor, the common move prevails, so the warp stiffens.
     """
-    reach, prior = 0.4 * query.radius, 0.02 * query.radius**2
+    reach, prior = 0.4 * query.radius, 0.012 * (query.radius / pairs.agreement) ** 2
 
     def moved(places: Tensor, trust: Tensor) -> Tensor:
         weights = trust / (1 + ((places[:, None] - pairs.here).abs() / reach) ** 2) ** 3  # (P, K)
@@ -150,24 +187,23 @@ def warp(pairs: Match, query: Subject) -> Tensor:
         trust = pairs.trust / (1 + misses**2) ** 2
         guess = moved(pairs.here, trust)
     # Only the departure from the common move is enlarged, as that is flat at the picture's edge.
-    places, pixels = (lattice(frame(query.mask), *n) for n in ((COARSE,) * 2, query.mask.shape))
+    places, pixels = lattice(frame(query.mask), COARSE, COARSE), pixels_of(query.mask)
     bend = moved(places.flatten(), trust).view_as(places) - pairs.turn * places
     bend = torch.complex(*resized(torch.stack([bend.real, bend.imag])[None], pixels.shape)[0])
     points = pairs.turn * pixels + bend
     return points.conj().resolve_conj() if pairs.mirrored else points
 
 
-def placement(query: Subject, donor: Subject) -> Tensor:
+def placement(query: Subject, donor: Subject, radius: float) -> Tensor:
     """As `warp`, for objects with no pose in common: one takes the other's place and size."""
-    pixels = lattice(frame(query.mask), *query.mask.shape)
-    scale = min(max(donor.radius / query.radius, 0.5), 3)
-    return scale * (pixels - query.points.mean()) + donor.points.mean()
+    scale = max(donor.radius / radius, 0.5)
+    return scale * (pixels_of(query.mask) - query.focus) + donor.points.mean()
 
 
 def parts_of(subject: Subject, count: int) -> Tensor:
     """Soft maps (count, H, W) that sum to 1: k-means on the patches, spread to the nearest."""
     places = torch.view_as_real(subject.points) / subject.radius
-    rows = torch.cat([subject.features, 0.5 * places], 1)
+    rows = torch.cat([subject.features, 0.7 * places], 1)
     centres = rows.mean(0, keepdim=True)
     for _ in range(count):
         centres = torch.cat([centres, rows[torch.cdist(rows, centres).amin(1).argmax(), None]])

@@ -1,17 +1,17 @@
 """Laying pieces of warped distractors on a picture, at the model's size or the photo's own."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import grid_sample, pad
+from torch.nn.functional import grid_sample
 from torchvision.transforms.functional import pil_to_tensor
 
-from cfxlib.data.photos import open_photo, resized
-from cfxlib.graft.align import Box, Subject, bounds, frame, lattice
+from cfxlib.data.photos import open_photo
+from cfxlib.graft.align import Box, Subject, bounds, frame, lattice, pixels_of
 
 LONGEST = 1280  # pixels along a graft, beyond which it is enlarged and not sampled
 
@@ -22,13 +22,29 @@ def ramp(values: Tensor, low: float, high: float) -> Tensor:
     return share * share * (3 - 2 * share)
 
 
+def inset(points: Tensor, box: Box, feather: float) -> Tensor:
+    """0 at the points outside a box, rising to 1 at `feather` inside it."""
+    left, top, right, bottom = box
+    across = (points.real - left).minimum(right - points.real)
+    down = (points.imag - top).minimum(bottom - points.imag)
+    return ramp(across, 0, feather) * ramp(down, 0, feather)
+
+
 def blurred(maps: Tensor, sigma: float) -> Tensor:
-    """A Gaussian blur of (..., H, W)."""
-    down, across = (
-        (-((torch.arange(n) - torch.arange(n)[:, None]) / sigma).square().clamp(max=60) / 2).softmax(1)
-        for n in maps.shape[-2:]
-    )
-    return down @ maps @ across.T
+    """A Gaussian blur of (..., H, W), as two matrix products: a wide one takes no longer."""
+    steps = (torch.arange(n) - torch.arange(n)[:, None] for n in maps.shape[-2:])
+    # The clamp keeps out denormal numbers, which are very slow.
+    down, across = ((step / sigma).square().clamp(max=50).div(-2).softmax(1) for step in steps)
+    return down @ maps.float() @ across.T
+
+
+def solid(mask: Tensor, radius: float) -> Tensor:
+    """A soft mask with no gaps or holes, through which an old eye or nose would show."""
+    from scipy.ndimage import binary_fill_holes
+
+    grown = torch.from_numpy(binary_fill_holes(blurred(mask, 0.12 * radius) > 0.2))
+    closed = mask | (blurred(grown, 0.12 * radius) > 0.8)
+    return ramp(blurred(closed, 0.05 * radius), 0.05, 0.75)
 
 
 def sampled(image: Tensor, points: Tensor, mode: str = "bilinear") -> Tensor:
@@ -37,19 +53,9 @@ def sampled(image: Tensor, points: Tensor, mode: str = "bilinear") -> Tensor:
     return grid_sample(image[None], grid[None], mode, "border", align_corners=False)[0]
 
 
-def warped(image: Tensor, points: Tensor) -> Tensor:
-    """As `sampled`, but sharp where it enlarges and free of jagged edges where it shrinks."""
-    step = float(points[::4].diff().abs().median())
-    image = blurred(image, 0.35 * step) if step > 1.4 else image
-    return sampled(image, points, "bicubic").clamp(0, 1)
-
-
-def inset(points: Tensor, box: Box, feather: float) -> Tensor:
-    """0 at the points outside a box, rising to 1 at `feather` inside it."""
-    left, top, right, bottom = box
-    across = (points.real - left).minimum(right - points.real)
-    down = (points.imag - top).minimum(bottom - points.imag)
-    return ramp(across, 0, feather) * ramp(down, 0, feather)
+def stride(points: Tensor) -> float:
+    """How far apart neighbouring points usually are."""
+    return float(points[::8].diff().abs().median())
 
 
 def without(image: Tensor, mask: Tensor) -> Tensor:
@@ -60,27 +66,38 @@ def without(image: Tensor, mask: Tensor) -> Tensor:
     known = blurred(mask, 1.5 * unit) < 0.05
     if not known.any():
         return image
-    smooth = image
-    for sigma in (64, 16, 6, 2.5):
-        total = blurred(torch.cat([image, torch.ones_like(mask)[None]]) * known, sigma * unit)
-        smooth = (total[:3] + 0.02 * smooth * (sigma < 64)) / (total[3] + 0.02 * (sigma < 64) + 1e-12)
-    rows, columns = torch.from_numpy(distance_transform_edt(~known, None, False, True))
-    mirrored = 2 * (columns + 1j * rows + 0.5 + 0.5j) - lattice(frame(mask), *mask.shape)
-    return image.where(known, smooth + sampled((image - smooth) * known, mirrored)).clamp(0, 1)
+    smooth = image[:, known].mean(1)[:, None, None]
+    for sigma in (40, 12, 3):  # each scale fills in as far as it can reach
+        total = blurred(torch.cat([image * known, known[None]]), sigma * unit)
+        smooth = (total[:3] + 0.02 * smooth) / (total[3] + 0.02)
+    rows, columns = torch.from_numpy(distance_transform_edt(~known, None, False, True)) + 0.5
+    grain = sampled((image - smooth) * known, 2 * (columns + 1j * rows) - pixels_of(mask))
+    return image.where(known, smooth + grain).clamp(0, 1)
 
 
 @dataclass(frozen=True, eq=False)
 class Sheet:
     """A distractor laid over the query. Every map is (H, W)."""
 
-    distractor: int
+    donor: int  # which of the images; the query is 0
     kind: str  # "part", "object", "background" or "region"
     points: Tensor  # where in the distractor each pixel comes from
-    pixels: Tensor  # (3, H, W): what is there
+    colours: Tensor  # (3, H, W): what is there
     paste: Tensor  # how much of it shows
     erase: Tensor  # how much of the query's object gives way to the filled background first
-    contrast: Tensor  # how unlike the query it looks, which is how much a seam would show
-    misfit: Tensor  # how badly it fits: a pixel costs 1 + misfit
+    contrast: Tensor  # how much the query would change
+    misfit: Tensor | float  # how badly it fits: a pixel costs 1 + misfit
+    stray: Tensor | float = 0.0  # how sure it is that the two classes look alike there
+
+    @cached_property
+    def whole(self) -> "Piece":
+        return Piece(self, torch.ones_like(self.paste))
+
+    def tile(self, left: float, top: float, right: float, bottom: float) -> "Piece":
+        """A soft rectangle. Tiles side by side sum to 1."""
+        edge = 0.1 * (right - left + bottom - top)
+        box = left - edge, top - edge, right + edge, bottom + edge
+        return Piece(self, inset(pixels_of(self.paste), box, 2 * edge))
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +112,36 @@ Pieces = tuple[Piece, ...]
 
 
 @dataclass(frozen=True, eq=False)
+class Original:
+    """A whole photo, and the box of it that the model sees as a picture of this shape."""
+
+    photo: Image.Image
+    crop: Box
+    shape: torch.Size
+
+    def locate(self, points: Tensor) -> Tensor:
+        """Points in the model's pixels, in the photo's own."""
+        (left, top, right, bottom), (height, width) = self.crop, self.shape
+        x, y = points.real * (right - left) / width, points.imag * (bottom - top) / height
+        return torch.complex(left + x, top + y)
+
+    def enclose(self, mask: Tensor) -> tuple[int, int, int, int]:
+        """The box of the photo's own pixels around a mask of the model's."""
+        corners = torch.view_as_complex(torch.tensor(bounds(mask)).float().view(2, 2))
+        left, top, right, bottom = (
+            torch.view_as_real(self.locate(corners)).round().int().flatten().tolist()
+        )
+        return left, top, max(right, left + 1), max(bottom, top + 1)
+
+    def colours(self, points: Tensor) -> Tensor:
+        """The photo (3, h, w) at points (h, w) in the model's pixels."""
+        points = self.locate(points)
+        factor = max(1, int(stride(points)))
+        reduced = pil_to_tensor(self.photo.reduce(factor)) / 255
+        return sampled(reduced, points / factor, "bicubic").clamp(0, 1)
+
+
+@dataclass(frozen=True, eq=False)
 class Canvas:
     """The query, ready to take pieces."""
 
@@ -102,28 +149,37 @@ class Canvas:
     subject: Subject
     allowed: Tensor  # (H, W): how far each pixel may change
 
+    @property
+    def unit(self) -> float:
+        """A pixel of a 224-pixel picture, in this one's."""
+        return max(self.allowed.shape) / 224
+
     @cached_property
     def backdrop(self) -> Tensor:
         return without(self.image, self.subject.mask)
 
-    def object_sheet(self, index: int, kind: str, image: Tensor, points: Tensor, donor: Subject) -> Sheet:
+    def object_sheet(
+        self, donor: int, kind: str, other: Subject, points: Tensor, misfit: float
+    ) -> Sheet:
         """A distractor's object in place of the query's, of which no rim or beak is left over."""
-        unit, mask = max(points.shape) / 224, self.subject.mask
-        # Where the distractor's frame cuts its object off, the query's object has to stay.
-        seen = inset(points, frame(image), 0.15 * donor.radius)
-        cover = sampled(donor.mask[None], points)[0]
-        paste = ramp(blurred(cover, unit), 0.4, 0.95)
-        erase = ramp(blurred(mask, 1.5 * unit), 0.03, 0.2) * (seen if kind == "part" else 1)
-        erase = erase * ramp(blurred(1 - paste, unit), 0.01, 0.1)
-        pixels, paste = warped(image, points), paste * seen
-        whole = self.image.lerp(self.backdrop, erase).lerp(pixels, paste)
-        contrast = (whole - self.image).abs().mean(0)
-        return Sheet(index, kind, points, pixels, paste, erase, contrast, 3 * (cover - mask).abs())
+        mask, cover = self.subject.mask, sampled(other.mask[None], points)[0]
+        # Where the distractor's frame cuts its object off, a part fades into the query's object.
+        seen = inset(points, frame(other.mask), 0.15 * other.radius)
+        paste = ramp(blurred(cover, 0.6 * self.unit), 0.35, 0.95)
+        erase = ramp(blurred(mask, 1.5 * self.unit), 0.03, 0.2) * (seen if kind == "part" else 1)
+        erase = erase * ramp(blurred(1 - paste, self.unit), 0.01, 0.1)
+        # As soft as it will be once drawn at full size and shrunk for the model.
+        softness = 0.5 * max(stride(points) ** 2 - 1, 0.1) ** 0.5
+        colours = sampled(blurred(other.image, softness), points, "bicubic").clamp(0, 1)
+        change = self.image.lerp(self.backdrop, erase).lerp(colours, paste * seen) - self.image
+        stump = 16 * (1 - seen) * seen * cover * (1 - mask)
+        unfit = misfit + stump + 2.5 * (cover - mask).abs() * (kind == "part")
+        return Sheet(donor, kind, points, colours, paste * seen, erase, change.abs().mean(0), unfit)
 
-    def plain_sheet(self, index: int, kind: str, image: Tensor, paste: Tensor) -> Sheet:
+    def plain_sheet(self, donor: int, kind: str, image: Tensor, paste: Tensor) -> Sheet:
         """A distractor as it is, for what has no pose: a background, a scan, a texture."""
-        points, nothing = lattice(frame(image), *paste.shape), torch.zeros_like(paste)
-        return Sheet(index, kind, points, image, paste, nothing, nothing, nothing + 1.5)
+        contrast = paste * (image - self.image).abs().mean(0)
+        return Sheet(donor, kind, pixels_of(image), image, paste, 0 * paste, contrast, 1.0)
 
     def layers(self, pieces: Pieces) -> list[tuple[Sheet, Tensor]]:
         """Each sheet with its opacity. Its pieces are summed first, so no seam parts them."""
@@ -132,48 +188,42 @@ class Canvas:
             weights[piece.sheet] = piece.weight + weights.get(piece.sheet, 0)
         return [(sheet, ramp(each, 0.15, 0.85) * self.allowed) for sheet, each in weights.items()]
 
+    def cover(self, pieces: Pieces) -> Tensor:
+        """How much (H, W) of each pixel the pieces replace."""
+        covers = [
+            opacity * sheet.paste.maximum(sheet.erase) for sheet, opacity in self.layers(pieces)
+        ]
+        return sum(covers, 0 * self.allowed).clamp(max=1)
+
     def blend(self, pieces: Pieces) -> Tensor:
         """The picture (3, H, W) with these pieces."""
         image = self.image
         for sheet, opacity in self.layers(pieces):
-            image = image.lerp(self.backdrop, opacity * sheet.erase)
-            image = image.lerp(sheet.pixels, opacity * sheet.paste)
+            if sheet.erase.any():
+                image = image.lerp(self.backdrop, opacity * sheet.erase)
+            image = image.lerp(sheet.colours, opacity * sheet.paste)
         return image
 
-    def render(
-        self, pieces: Pieces, photo: Callable[[int], Image.Image], crop: Callable[..., Box]
-    ) -> Image.Image:
-        """As `blend`, from the whole photos. `photo(0)` is the query's, and `crop` the model's."""
-        result, (height, width) = photo(0).copy(), self.allowed.shape
-
-        def to_photo(points: Tensor, size: tuple[int, int]) -> Tensor:
-            left, top, right, bottom = crop(size)
-            x, y = points.real * (right - left) / width, points.imag * (bottom - top) / height
-            return torch.complex(left + x, top + y)
-
-        def colours(source: Image.Image, points: Tensor) -> Tensor:
-            points = to_photo(points, source.size)
-            factor = max(1, round(float(points[::16].diff().abs().median())))
-            return sampled(pil_to_tensor(source.reduce(factor)) / 255, points / factor, "bicubic")
-
-        # The model may see only grey, so the filled background is made again from the photo.
-        backdrop = without(colours(result, lattice(frame(self.image), height, width)), self.subject.mask)
+    def render(self, pieces: Pieces, original: Callable[[int], Original]) -> Image.Image:
+        """As `blend`, from the whole photos, which may be larger and have more colour."""
+        query, result = original(0), original(0).photo.copy()
+        backdrop = without(query.colours(pixels_of(self.image)), self.subject.mask)
         for sheet, opacity in self.layers(pieces):
             erase, paste = opacity * sheet.erase, opacity * sheet.paste
-            if not (erase + paste).any():
+            if not (used := blurred(erase + paste > 0, 1) > 0.01).any():
                 continue
-            box = bounds(erase + paste > 0, margin=1)
-            corners = to_photo(torch.tensor([complex(*box[:2]), complex(*box[2:])]), result.size)
-            left, top, right, bottom = torch.view_as_real(corners).flatten().round().int().tolist()
-            size = max(1, right - left), max(1, bottom - top)
-            shrink = max(1, max(size) / LONGEST)
-            places = lattice(box, *(max(2, round(side / shrink)) for side in size[::-1]))
+            left, top, right, bottom = query.enclose(used)
+            size = right - left, bottom - top
+            steps = (max(2, round(side * min(1, LONGEST / max(size)))) for side in size[::-1])
             maps = torch.stack([erase, paste, sheet.points.real, sheet.points.imag, *backdrop])
-            erase, paste, x, y, *filling = sampled(maps, places)
-            opacity = erase + paste - erase * paste
-            donor = colours(photo(sheet.distractor), torch.complex(x, y))
-            patch = torch.stack(filling).lerp(donor, paste / opacity.clamp(min=1e-6)).clamp(0, 1)
-            alpha = Image.fromarray(opacity.mul(255).round().byte().numpy())
-            bilinear = Image.Resampling.BILINEAR
-            result.paste(open_photo(patch).resize(size, bilinear), (left, top), alpha.resize(size, bilinear))
+            erase, paste, x, y, *filling = sampled(maps, lattice(bounds(used), *steps))
+            alpha = erase + paste - erase * paste
+            colours = original(sheet.donor).colours(torch.complex(x, y))
+            patch = torch.stack(filling).lerp(colours, paste / alpha.clamp(min=1e-6))
+            layer = (
+                open_photo(patch.clamp(0, 1)),
+                Image.fromarray((255 * alpha).round().byte().numpy()),
+            )
+            picture, mask = (each.resize(size, Image.Resampling.BILINEAR) for each in layer)
+            result.paste(picture, (left, top), mask)
         return result

@@ -1,4 +1,4 @@
-"""Which pieces to graft: the cheapest set that the whole network takes for the target."""
+"""Which pieces to graft: the least change that the whole network takes for the target."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from cfxlib.graft.align import frame, lattice
-from cfxlib.graft.blend import Canvas, Piece, Pieces, Sheet, blurred, inset, ramp
+from cfxlib.graft.align import bounds
+from cfxlib.graft.blend import Canvas, Piece, Pieces, Sheet, blurred, solid
 
-SEAM = 6.0  # the cost of a seam between black and white, in pixels of plain change
-DOUBT = 2.0  # a bare flip must be e^DOUBT times cheaper than one that reaches the goal
+SEAM = 30  # what a half-blended pixel costs between black and white, where a plain one costs 1
+DOUBT = 1.0  # what a bare flip adds to the score, against one that reaches the goal
 
 
 @dataclass
@@ -21,90 +21,102 @@ class Search:
     canvas: Canvas
     margins_of: Callable[[Tensor], Tensor]
     goal: float  # the margin beyond which more is no better
-    taken: Tensor | float = 0.0  # what earlier answers changed, which costs extra
+    least: float  # the margin below which a flip is too frail to count
+    surcharge: Tensor  # (H, W), on what earlier answers have changed
     margins: dict[Pieces, float] = field(default_factory=dict)
     costs: dict[Pieces, float] = field(default_factory=dict)
 
-    def measure(self, trials: Sequence[Pieces]) -> list[float]:
+    def measure(self, *trials: Pieces) -> list[float]:
         if new := [pieces for pieces in dict.fromkeys(trials) if pieces not in self.margins]:
             pictures = torch.stack([self.canvas.blend(pieces) for pieces in new])
             self.margins.update(zip(new, self.margins_of(pictures).tolist(), strict=True))
         return [self.margins[pieces] for pieces in trials]
 
     def cost(self, pieces: Pieces) -> float:
-        """The area that changes, and more for poor fits and for seams across unlike colours."""
+        """The root of the area, dearer for poor fits and seams, plus the share of stray change."""
         if pieces not in self.costs:
-            self.costs[pieces] = 1e-6
+            area = stray = change = torch.tensor(1e-9)
             for sheet, opacity in self.canvas.layers(pieces):
-                seam = SEAM * 4 * (1 - opacity) * sheet.contrast
-                price = opacity * sheet.paste.maximum(sheet.erase) * (1 + sheet.misfit + seam + 8 * self.taken)
-                self.costs[pieces] += float(price.mean())
+                price = 1 + sheet.misfit + SEAM * (1 - opacity) * sheet.contrast + self.surcharge
+                area = area + (opacity * sheet.paste.maximum(sheet.erase) * price).mean()
+                stray = stray + (opacity * sheet.contrast * sheet.stray).mean()
+                change = change + (opacity * sheet.contrast).mean()
+            self.costs[pieces] = float(area.sqrt() + stray / (change + 1e-6))
         return self.costs[pieces]
 
     def score(self, pieces: Pieces) -> float:
         """Lower is better, and infinite if it does not flip."""
-        progress = min(self.margins[pieces] / self.goal, 1)
-        return self.cost(pieces) * math.exp(DOUBT * (1 - progress)) if progress > 0.1 else math.inf
+        if self.margins[pieces] < self.least:
+            return math.inf
+        return self.cost(pieces) + DOUBT * max(1 - self.margins[pieces] / self.goal, 0) ** 2
 
-    def ranked(self) -> list[Pieces]:
-        """Everything tried: the flips by their score, then the rest by their margin."""
-        return sorted(self.margins, key=lambda pieces: (self.score(pieces), -self.margins[pieces]))
+    def best(self) -> Pieces:
+        """The flip with the best score, or failing that what came nearest."""
+        return min(self.margins, key=lambda pieces: (self.score(pieces), -self.margins[pieces]))
 
     def could_win(self, pieces: Pieces) -> bool:
-        return self.cost(pieces) < min(map(self.score, self.margins))
+        """Whether a set is worth a forward pass: it changes something, and is cheap enough."""
+        return 0.005 < self.cost(pieces) < self.score(self.best()) + 0.05
+
+    def consider(self, *trials: Pieces) -> None:
+        self.measure(*filter(self.could_win, trials))
 
     def grow(self, pieces: Sequence[Piece], start: Pieces = ()) -> None:
         """Try each piece alone, then add them in order of gain for cost, up to the goal."""
-        pieces = [piece for piece in pieces if self.could_win((*start, piece))]
-        before, *after = self.measure([start, *((*start, piece) for piece in pieces)])
+        left = [piece for piece in pieces if self.could_win((piece,))]
+        before, *after = self.measure(start, *((*start, piece) for piece in left))
         # A piece that does nothing alone may still count with others, so each has a small gain.
         floor = 0.02 * abs(self.goal - before)
-        gains = {p: max(margin - before, 0) + floor for p, margin in zip(pieces, after, strict=True)}
+        gain = {p: max(margin - before, 0) + floor for p, margin in zip(left, after, strict=True)}
         chosen = start
-        while gains and self.margins[chosen] < self.goal:
-            added = {p: max(self.cost((*chosen, p)) - self.cost(chosen), 1e-6) for p in gains}
-            chosen = (*chosen, max(gains, key=lambda piece: gains[piece] / added[piece]))
-            del gains[chosen[-1]]
+        while left and self.margins[chosen] < max(self.goal, self.least):
+            # A piece is worth only as much of its gain as it adds to what is covered already.
+            free = 1 - self.canvas.cover(chosen)
+            fresh = {p: self.canvas.cover((p,)) for p in left}
+            worth = {
+                p: gain[p]
+                * float((fresh[p] * free).sum() / fresh[p].sum())
+                / max(self.cost((*chosen, p)) ** 2 - self.cost(chosen) ** 2, 0.02)
+                for p in left
+            }
+            chosen = (*chosen, max(worth, key=worth.__getitem__))
+            left.remove(chosen[-1])
             if not self.could_win(chosen):
                 return
-            self.measure([chosen])
+            self.measure(chosen)
 
-    def spot(self, sheet: Sheet) -> Piece:
-        """Halve a sheet again and again, for as long as one corner keeps most of its gain."""
-        best = Piece(sheet, torch.ones_like(sheet.paste))
-        before, margin = self.measure([(), (best,)])
-        corner, size = 0j, complex(*frame(sheet.paste)[2:])
+    def spot(self, sheet: Sheet) -> list[Piece]:
+        """Where a sheet matters, if it does: close in while one corner keeps most of the gain."""
+        piece, box = sheet.whole, torch.tensor(bounds(self.canvas.allowed > 0)).float()
+        before, margin = self.measure((), (piece,))
+        if margin - before < 0.25 * (self.goal - before):
+            return []
         for _ in range(5):
-            if margin - before < 0.2 * (self.goal - before):
-                break
-            spare, size = 0.35 * size, 0.65 * size
-            corners = [corner + step for step in (0, spare.real, 1j * spare.imag, spare)]
-            pieces = [tile(sheet, each, size) for each in corners]
-            margins = self.measure([(piece,) for piece in pieces])
+            x, y = (0.35 * (box[2:] - box[:2])).tolist()
+            cuts = [[0, 0, -x, -y], [x, 0, 0, -y], [0, y, -x, 0], [x, y, 0, 0]]
+            corners = box + torch.tensor(cuts)
+            tiles = [sheet.tile(*corner.tolist()) for corner in corners]
+            margins = self.measure(*((tile,) for tile in tiles))
             if max(margins) - before < 0.65 * (min(margin, self.goal) - before):
                 break
             margin = max(margins)
-            best, corner = pieces[margins.index(margin)], corners[margins.index(margin)]
-        return best
+            piece, box = tiles[margins.index(margin)], corners[margins.index(margin)]
+        return [piece]
 
     def trim(self) -> None:
-        """Drop the best set's needless pieces, then the places where little would change."""
-        for piece in self.ranked()[0][:-1]:
-            self.measure([tuple(other for other in self.ranked()[0] if other is not piece)])
-        best = self.ranked()[0]
-        change = (self.canvas.blend(best) - self.canvas.image).norm(dim=0)
-        unit = max(change.shape) / 224
-        change = blurred(change, 3 * unit)
-        for share in (0.2, 0.35, 0.5, 0.65):
-            kept = ramp(blurred((change > share * change.max()).float(), 3 * unit), 0, 0.6)
+        """Drop the best set's needless pieces, then the places where it changes least."""
+        for piece in self.best()[:-1]:
+            self.consider(tuple(other for other in self.best() if other is not piece))
+        best, radius = self.best(), self.canvas.subject.radius
+        if not best or any(piece.sheet.kind == "object" for piece in best):
+            return  # half an insect is no picture
+        layers = self.canvas.layers(best)
+        change = sum(
+            opacity * sheet.contrast * (1 - sheet.stray).clamp(min=0.1) for sheet, opacity in layers
+        )
+        change = blurred(change, 2 * self.canvas.unit)
+        for share in (0.15, 0.3, 0.45, 0.6):
+            kept = solid(change > share * change.max(), radius)
             trimmed = tuple(replace(piece, weight=piece.weight * kept) for piece in best)
-            if self.measure([trimmed])[0] < 0.5 * min(self.goal, self.margins[best]):
+            if self.measure(trimmed)[0] < 0.6 * min(self.goal, self.margins[best]):
                 break
-
-
-def tile(sheet: Sheet, corner: complex, size: complex) -> Piece:
-    """A soft rectangle of a sheet. Tiles side by side sum to 1."""
-    feather = 0.12 * (size.real + size.imag) / 2
-    near, far = corner - feather * (1 + 1j), corner + size + feather * (1 + 1j)
-    pixels = lattice(frame(sheet.paste), *sheet.paste.shape)
-    return Piece(sheet, inset(pixels, (near.real, near.imag, far.real, far.imag), 2 * feather))

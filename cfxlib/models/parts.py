@@ -71,15 +71,19 @@ def shared_object(patches: Tensor, attention: Tensor) -> Tensor:
     the others and in the first one, which is of another class.
     """
     unit = normalize(patches.flatten(2), dim=1).mT  # (N, patches, D)
-    attended = unit.take_along_dim(attention.flatten(1).topk(32).indices[..., None], 1)
-    matches = linear(unit, attended.flatten(0, 1)).unflatten(2, (len(unit), -1)).amax(3)
-    usual = matches.quantile(0.3, dim=2)
-    common = usual + usual.minimum(matches[..., 0])  # (N, patches)
-    is_common = common > common.mean(1, keepdim=True) + common.std(1, keepdim=True) / 2
-    labels = is_common * (0.4 + 0.6 * objectness(patches, attention).flatten(1))
     rows = torch.nn.functional.pad(unit.flatten(0, 1), (0, 1), value=1)
-    ridge = 2 * len(unit) * torch.eye(rows.shape[1])
-    return torch.linalg.solve(rows.T @ rows + ridge, rows.T @ labels.flatten())
+    ridge = linear(rows.T.contiguous(), rows.T.contiguous()) + len(unit) * torch.eye(rows.shape[1])
+    lean = 0.7 + 0.3 * objectness(patches, attention).flatten(1)
+    score, direction = attention.flatten(1), torch.zeros(rows.shape[1])
+    for _ in range(2):  # more rounds would narrow it to one part
+        seeds = unit.take_along_dim(score.topk(20).indices[..., None], 1).flatten(0, 1)
+        matches = linear(unit, seeds).unflatten(2, (len(unit), -1)).amax(3)  # (N, patches, N)
+        usual = matches.quantile(0.3, dim=2)
+        common = (usual + usual.minimum(matches[..., 0])) * lean
+        labels = common > common.quantile(0.8, dim=1, keepdim=True)
+        direction += torch.linalg.solve(ridge, rows.T @ labels.flatten().float())
+        score, lean = (rows @ direction).view_as(score), lean.sqrt()
+    return direction
 
 
 def shared_objectness(patches: Tensor, direction: Tensor) -> Tensor:
@@ -87,6 +91,6 @@ def shared_objectness(patches: Tensor, direction: Tensor) -> Tensor:
     unit = normalize(patches, dim=0)
     score = torch.einsum("d,dhw->hw", direction[:-1], unit) + direction[-1]
     level = score / score.flatten().topk(4).values[-1].clamp(min=1e-6)
-    seeds = torch.stack([level > 0.65, level < 0.3]).float()
+    seeds = torch.stack([level > 0.65, level <= level.quantile(0.1).clamp(min=0.2)]).float()
     centres = normalize(torch.einsum("khw,dhw->kd", seeds, unit), dim=1)
     return (torch.einsum("kd,dhw->khw", centres, unit) / 0.05).softmax(0)[0]

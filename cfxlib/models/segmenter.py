@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import interpolate, max_pool2d
 
 from cfxlib.cache import cached_images, cached_rows
 from cfxlib.data.dataset import View
@@ -82,14 +82,18 @@ class Segmenter:
                 pixels = sam.preprocess(255 * resized(images, self.size).to(device))
                 return sam.image_encoder(pixels).float()
 
-        embedding = cached_images("outlines", f"{self._version()} {self.size}", [image], embed)
-        points = _spread(rough, 5)[None].to(device) * self.size / len(rough)
-        sparse, dense = sam.prompt_encoder((points, torch.ones_like(points[..., 0])), None, None)
+        key = f"{self._version()} {self.size}"
+        embedding = cached_images("outlines", key, [image], embed).to(device)
+        points = _spread(rough, 12)[None].to(device) * self.size / len(rough)
+        prompt = sam.prompt_encoder((points, torch.ones_like(points[..., 0])), None, None)
         positions = sam.prompt_encoder.get_dense_pe()
-        logits = sam.mask_decoder.predict_masks(embedding.to(device), positions, sparse, dense)[0]
-        masks, wanted = logits[0].cpu() > 0, resized(rough[None, None], logits.shape[2:])[0] > 0.5
-        overlap = (masks & wanted).sum((1, 2)) / (masks | wanted).sum((1, 2)).clamp(min=1)
-        return logits[0, overlap.argmax()].cpu()
+        logits = sam.mask_decoder.predict_masks(embedding, positions, *prompt)[0][0].cpu()
+        near = max_pool2d(rough[None], 3, 1, 1)[0]
+        wanted, near = resized(torch.stack([rough, near])[None], logits.shape[1:])[0]
+        masks = logits.sigmoid()
+        overlap = masks.minimum(wanted).sum((1, 2)) / masks.maximum(wanted).sum((1, 2))
+        # At this size SAM often wavers over a beak or a twig, which the rough map then settles.
+        return logits[overlap.argmax()] + 1.5 * wanted - 2.5 * (1 - near)
 
     def _version(self) -> object:
         path = Path(self.weights).expanduser()
