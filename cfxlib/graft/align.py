@@ -1,8 +1,4 @@
-"""Where the object is in each photo, and which point of one object is which point of another.
-
-A point is the complex number x + iy, in the model's pixels. Turning, scaling and shifting it is
-then `a * point + b`, and mirroring it is `point.conj()`.
-"""
+"""Where the object is in each photo, and which point of one object is which point of another."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, normalize, one_hot
 
 from cfxlib.data.photos import resized
+from cfxlib.graft.maps import bounds, frame, lattice, pixels_of, ramp, without
 from cfxlib.models.parts import (
     FINE_SIDE,
     SIDE,
@@ -21,33 +18,7 @@ from cfxlib.models.parts import (
 )
 from cfxlib.models.segmenter import Segmenter
 
-Box = tuple[float, float, float, float]  # left, top, right, bottom
 COARSE = 32  # points along a side of a map that is smooth enough to be enlarged afterwards
-
-
-def lattice(box: Box, height: int, width: int) -> Tensor:
-    """The centres (height, width) of the cells that divide a box."""
-    left, top, right, bottom = box
-    x = left + (torch.arange(width) + 0.5) * (right - left) / width
-    y = top + (torch.arange(height) + 0.5) * (bottom - top) / height
-    return x + 1j * y[:, None]
-
-
-def frame(image: Tensor) -> Box:
-    return 0, 0, image.shape[-1], image.shape[-2]
-
-
-def pixels_of(image: Tensor) -> Tensor:
-    """The centres (H, W) of an image's pixels."""
-    return lattice(frame(image), *image.shape[-2:])
-
-
-def bounds(mask: Tensor, margin: int = 0) -> tuple[int, int, int, int]:
-    """The box around the true pixels of a mask, which must have some."""
-    corners = mask.nonzero().flip(1)
-    left, top = (corners.amin(0) - margin).clamp(min=0).tolist()
-    right, bottom = (corners.amax(0) + 1 + margin).tolist()
-    return left, top, min(right, mask.shape[1]), min(bottom, mask.shape[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,9 +89,14 @@ class Finder:
         )
         close = image[:, top:bottom, left:right]
         patches, attention = (x[0].cpu() for x in patch_features([close], self.device, FINE_SIDE))
-        logits = Segmenter().outline(close, shared_objectness(patches, self.direction), self.device)
+        rough = shared_objectness(patches, self.direction)
+        logits = Segmenter().outline(close, rough, self.device)
+        logits, rough = (resized(x[None, None], close.shape[1:])[0, 0] for x in (logits, rough))
+        # SAM misses thin beaks and legs, which stand out by their colour.
+        unlike = (close - without(close, (rough > 0.4) | (logits > 0))).norm(dim=0)
+        logits += 4 * rough * (ramp(unlike, 0.15, 0.5) - 0.15)
         mask = torch.zeros(image.shape[1:])
-        mask[top:bottom, left:right] = resized(logits[None, None], close.shape[1:]).mul(2).sigmoid()
+        mask[top:bottom, left:right] = (2 * logits).sigmoid()
         self.found[index] = _subject(image, mask, patches, attention, (left, top, right, bottom))
         return self.found[index]
 

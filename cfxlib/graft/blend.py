@@ -7,72 +7,26 @@ from functools import cached_property
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn.functional import grid_sample
 from torchvision.transforms.functional import pil_to_tensor
 
 from cfxlib.data.photos import open_photo
-from cfxlib.graft.align import Box, Subject, bounds, frame, lattice, pixels_of
+from cfxlib.graft.align import Subject
+from cfxlib.graft.maps import (
+    Box,
+    blurred,
+    bounds,
+    frame,
+    inset,
+    lattice,
+    pixels_of,
+    ramp,
+    sampled,
+    solid,
+    stride,
+    without,
+)
 
 LONGEST = 1280  # pixels along a graft, beyond which it is enlarged and not sampled
-
-
-def ramp(values: Tensor, low: float, high: float) -> Tensor:
-    """A smooth step from exactly 0 at `low` to exactly 1 at `high`."""
-    share = ((values - low) / (high - low)).clamp(0, 1)
-    return share * share * (3 - 2 * share)
-
-
-def inset(points: Tensor, box: Box, feather: float) -> Tensor:
-    """0 at the points outside a box, rising to 1 at `feather` inside it."""
-    left, top, right, bottom = box
-    across = (points.real - left).minimum(right - points.real)
-    down = (points.imag - top).minimum(bottom - points.imag)
-    return ramp(across, 0, feather) * ramp(down, 0, feather)
-
-
-def blurred(maps: Tensor, sigma: float) -> Tensor:
-    """A Gaussian blur of (..., H, W), as two matrix products: a wide one takes no longer."""
-    steps = (torch.arange(n) - torch.arange(n)[:, None] for n in maps.shape[-2:])
-    # The clamp keeps out denormal numbers, which are very slow.
-    down, across = ((step / sigma).square().clamp(max=50).div(-2).softmax(1) for step in steps)
-    return down @ maps.float() @ across.T
-
-
-def solid(mask: Tensor, radius: float) -> Tensor:
-    """A soft mask with no gaps or holes, through which an old eye or nose would show."""
-    from scipy.ndimage import binary_fill_holes
-
-    grown = torch.from_numpy(binary_fill_holes(blurred(mask, 0.12 * radius) > 0.2))
-    closed = mask | (blurred(grown, 0.12 * radius) > 0.8)
-    return ramp(blurred(closed, 0.05 * radius), 0.05, 0.75)
-
-
-def sampled(image: Tensor, points: Tensor, mode: str = "bilinear") -> Tensor:
-    """An image (C, H, W) read at points (h, w). Beyond its edge, the edge goes on."""
-    grid = torch.stack([points.real / image.shape[2], points.imag / image.shape[1]], 2) * 2 - 1
-    return grid_sample(image[None], grid[None], mode, "border", align_corners=False)[0]
-
-
-def stride(points: Tensor) -> float:
-    """How far apart neighbouring points usually are."""
-    return float(points[::8].diff().abs().median())
-
-
-def without(image: Tensor, mask: Tensor) -> Tensor:
-    """The image with a mask's hole filled: the colours around it, and their grain mirrored in."""
-    from scipy.ndimage import distance_transform_edt
-
-    unit = max(mask.shape) / 224
-    known = blurred(mask, 1.5 * unit) < 0.05
-    if not known.any():
-        return image
-    smooth = image[:, known].mean(1)[:, None, None]
-    for sigma in (40, 12, 3):  # each scale fills in as far as it can reach
-        total = blurred(torch.cat([image * known, known[None]]), sigma * unit)
-        smooth = (total[:3] + 0.02 * smooth) / (total[3] + 0.02)
-    rows, columns = torch.from_numpy(distance_transform_edt(~known, None, False, True)) + 0.5
-    grain = sampled((image - smooth) * known, 2 * (columns + 1j * rows) - pixels_of(mask))
-    return image.where(known, smooth + grain).clamp(0, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,6 +122,11 @@ class Canvas:
         paste = ramp(blurred(cover, 0.6 * self.unit), 0.35, 0.95)
         erase = ramp(blurred(mask, 1.5 * self.unit), 0.03, 0.2) * (seen if kind == "part" else 1)
         erase = erase * ramp(blurred(1 - paste, self.unit), 0.01, 0.1)
+        if kind == "part":  # a wide hole cannot be filled well, so there the query's object stays
+            wide = ramp(blurred(mask * (1 - cover), 10 * self.unit), 0.6, 0.85)
+            stays = ramp(blurred(wide, 14 * self.unit), 0.02, 0.2)
+            fading = ramp(blurred(cover, 5 * self.unit), 0.5, 0.98)
+            erase, paste = erase * (1 - stays), paste * (1 - stays * mask * (1 - fading))
         # As soft as it will be once drawn at full size and shrunk for the model.
         softness = 0.5 * max(stride(points) ** 2 - 1, 0.1) ** 0.5
         colours = sampled(blurred(other.image, softness), points, "bicubic").clamp(0, 1)
@@ -194,6 +153,16 @@ class Canvas:
             opacity * sheet.paste.maximum(sheet.erase) for sheet, opacity in self.layers(pieces)
         ]
         return sum(covers, 0 * self.allowed).clamp(max=1)
+
+    def tightened(self, pieces: Pieces, share: float) -> Pieces:
+        """The pieces as one solid patch a sheet, where it changes over `share` of its most."""
+        spread = {piece: blurred(piece.weight, 4 * self.unit) + 1e-4 for piece in pieces}
+        scale = {}
+        for sheet, opacity in self.layers(pieces):
+            change = blurred(opacity * sheet.contrast * (1.1 - sheet.stray), 1.5 * self.unit)
+            total = sum(weight for piece, weight in spread.items() if piece.sheet is sheet)
+            scale[sheet] = solid(change > share * change.max(), self.subject.radius) / total
+        return tuple(Piece(piece.sheet, spread[piece] * scale[piece.sheet]) for piece in pieces)
 
     def blend(self, pieces: Pieces) -> Tensor:
         """The picture (3, H, W) with these pieces."""

@@ -18,8 +18,9 @@ from cfxlib.data.dataset import View
 from cfxlib.data.photos import open_photo
 from cfxlib.device import half_precision
 from cfxlib.errors import CfxError
-from cfxlib.graft.align import Box, Finder, pixels_of
-from cfxlib.graft.blend import Canvas, Original, Pieces, blurred, inset, ramp
+from cfxlib.graft.align import Finder
+from cfxlib.graft.blend import Canvas, Original, Pieces
+from cfxlib.graft.maps import Box, blurred, inset, pixels_of, ramp
 from cfxlib.graft.search import Search
 from cfxlib.graft.stages import background, shortlist, try_objects, try_parts, try_regions
 from cfxlib.method import Change, PositiveShare
@@ -158,7 +159,7 @@ def _stages(
     search: Search, finder: Finder, donors: list[int], surest: list[int], posed: bool, seed: int
 ) -> Iterator[None]:
     """Offer ever blunter changes, and pause whenever the best so far may be good enough."""
-    rivals = background(search, finder, donors[0])
+    rivals = background(search, finder, min(donors, key=lambda donor: finder.sharp(donor).radius))
     if posed:
         yield try_parts(search, finder, donors, rivals, seed)
     try_objects(search, finder, donors, rivals)

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from cfxlib.graft.align import bounds
-from cfxlib.graft.blend import Canvas, Piece, Pieces, Sheet, blurred, solid
+from cfxlib.graft.blend import Canvas, Piece, Pieces, Sheet
+from cfxlib.graft.maps import bounds
 
 SEAM = 30  # what a half-blended pixel costs between black and white, where a plain one costs 1
 DOUBT = 1.0  # what a bare flip adds to the score, against one that reaches the goal
@@ -97,7 +97,7 @@ class Search:
             corners = box + torch.tensor(cuts)
             tiles = [sheet.tile(*corner.tolist()) for corner in corners]
             margins = self.measure(*((tile,) for tile in tiles))
-            if max(margins) - before < 0.65 * (min(margin, self.goal) - before):
+            if max(margins) - before < 0.75 * (min(margin, self.goal) - before):
                 break
             margin = max(margins)
             piece, box = tiles[margins.index(margin)], corners[margins.index(margin)]
@@ -107,16 +107,10 @@ class Search:
         """Drop the best set's needless pieces, then the places where it changes least."""
         for piece in self.best()[:-1]:
             self.consider(tuple(other for other in self.best() if other is not piece))
-        best, radius = self.best(), self.canvas.subject.radius
-        if not best or any(piece.sheet.kind == "object" for piece in best):
+        best = self.best()
+        if any(piece.sheet.kind == "object" for piece in best):
             return  # half an insect is no picture
-        layers = self.canvas.layers(best)
-        change = sum(
-            opacity * sheet.contrast * (1 - sheet.stray).clamp(min=0.1) for sheet, opacity in layers
-        )
-        change = blurred(change, 2 * self.canvas.unit)
-        for share in (0.15, 0.3, 0.45, 0.6):
-            kept = solid(change > share * change.max(), radius)
-            trimmed = tuple(replace(piece, weight=piece.weight * kept) for piece in best)
-            if self.measure(trimmed)[0] < 0.6 * min(self.goal, self.margins[best]):
+        for share in (0.05, 0.2, 0.35, 0.5, 0.65):
+            [margin] = self.measure(self.canvas.tightened(best, share))
+            if margin < 0.6 * min(self.goal, self.margins[best]):
                 break

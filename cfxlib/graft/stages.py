@@ -7,8 +7,9 @@ from itertools import pairwise, product
 import torch
 from torch import Tensor
 
-from cfxlib.graft.align import Finder, bounds, match, parts_of, pixels_of, placement, warp
-from cfxlib.graft.blend import Piece, blurred, ramp, solid
+from cfxlib.graft.align import Finder, match, parts_of, placement, warp
+from cfxlib.graft.blend import Piece
+from cfxlib.graft.maps import blurred, bounds, pixels_of, ramp, solid
 from cfxlib.graft.search import Search
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose
@@ -59,10 +60,19 @@ def try_parts(
         for donor, pair in pairs.items()
     ]
     # Where most of the warped distractors differ from the query in one way, the classes differ.
-    usual = torch.stack([canvas.blend((sheet.whole,)) for sheet in sheets]).median(0).values
-    differs = blurred(usual - canvas.image, 2.5 * canvas.unit).norm(dim=0)
-    telling = ramp(differs / differs.max().clamp(min=1e-6), 0.1, 0.6)
-    sheets = [replace(sheet, stray=STRAY * agreement**2 * (1 - telling)) for sheet in sheets]
+    wholes = torch.stack([canvas.blend((sheet.whole,)) for sheet in sheets])
+    usual = wholes.median(0).values
+    differs = blurred(usual - canvas.image, 3.5 * canvas.unit).norm(dim=0)
+    telling = ramp(differs / differs.max().clamp(min=1e-6), 0.15, 0.7)
+    stray = min(1, STRAY * agreement**2) * (1 - telling)
+    oddness = (
+        blurred(wholes - usual, 8 * canvas.unit).norm(dim=1).mul(query.mask).sum((1, 2))
+        / query.mask.sum()
+    )  # such as a lamp's colour
+    sheets = [
+        replace(sheet, stray=stray, misfit=sheet.misfit + 3 * odd)
+        for sheet, odd in zip(sheets, oddness, strict=True)
+    ]
 
     marks = solid(telling > 0.6, query.radius)
     search.consider(*((Piece(sheet, marks),) for sheet in sheets))
@@ -72,9 +82,9 @@ def try_parts(
         for sheet, margin in zip(sheets, after, strict=True)
     }
     from_face = (pixels_of(query.mask) - query.focus).abs() / query.radius
-    faces = [1 - ramp(from_face, size - 0.2, size + 0.2) for size in (0.5, 0.8)]
+    faces = [1 - ramp(from_face, size - 0.2, size + 0.2) for size in (0.5, 0.75, 1.05)]
     weights = [marks, *faces, *parts_of(query, PARTS)]
-    for sheet in sorted(sheets, key=promise.__getitem__, reverse=True)[:2]:
+    for sheet in sorted(sheets, key=promise.__getitem__, reverse=True)[:3]:
         search.grow([*rivals, *(Piece(sheet, weight) for weight in weights)])
 
 

@@ -1,0 +1,95 @@
+"""Soft masks, and reading pictures at points.
+
+A point is the complex number x + iy, in pixels. Turning, scaling and shifting it is then
+`a * point + b`, and mirroring it is `point.conj()`.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import grid_sample
+
+Box = tuple[float, float, float, float]  # left, top, right, bottom
+
+
+def lattice(box: Box, height: int, width: int) -> Tensor:
+    """The centres (height, width) of the cells that divide a box."""
+    left, top, right, bottom = box
+    x = left + (torch.arange(width) + 0.5) * (right - left) / width
+    y = top + (torch.arange(height) + 0.5) * (bottom - top) / height
+    return x + 1j * y[:, None]
+
+
+def frame(image: Tensor) -> Box:
+    return 0, 0, image.shape[-1], image.shape[-2]
+
+
+def pixels_of(image: Tensor) -> Tensor:
+    """The centres (H, W) of an image's pixels."""
+    return lattice(frame(image), *image.shape[-2:])
+
+
+def bounds(mask: Tensor, margin: int = 0) -> tuple[int, int, int, int]:
+    """The box around the true pixels of a mask, which must have some."""
+    corners = mask.nonzero().flip(1)
+    left, top = (corners.amin(0) - margin).clamp(min=0).tolist()
+    right, bottom = (corners.amax(0) + 1 + margin).tolist()
+    return left, top, min(right, mask.shape[1]), min(bottom, mask.shape[0])
+
+
+def ramp(values: Tensor, low: float, high: float) -> Tensor:
+    """A smooth step from exactly 0 at `low` to exactly 1 at `high`."""
+    share = ((values - low) / (high - low)).clamp(0, 1)
+    return share * share * (3 - 2 * share)
+
+
+def inset(points: Tensor, box: Box, feather: float) -> Tensor:
+    """0 at the points outside a box, rising to 1 at `feather` inside it."""
+    left, top, right, bottom = box
+    across = (points.real - left).minimum(right - points.real)
+    down = (points.imag - top).minimum(bottom - points.imag)
+    return ramp(across, 0, feather) * ramp(down, 0, feather)
+
+
+def blurred(maps: Tensor, sigma: float) -> Tensor:
+    """A Gaussian blur of (..., H, W), as two matrix products: a wide one takes no longer."""
+    steps = (torch.arange(n) - torch.arange(n)[:, None] for n in maps.shape[-2:])
+    # The clamp keeps out denormal numbers, which are very slow.
+    down, across = ((step / sigma).square().clamp(max=50).div(-2).softmax(1) for step in steps)
+    return down @ maps.float() @ across.T
+
+
+def solid(mask: Tensor, radius: float) -> Tensor:
+    """A soft mask with no gaps or holes, through which an old eye or nose would show."""
+    from scipy.ndimage import binary_fill_holes
+
+    grown = torch.from_numpy(binary_fill_holes(blurred(mask, 0.2 * radius) > 0.2))
+    closed = mask | (blurred(grown, 0.2 * radius) > 0.8)
+    return ramp(blurred(closed, radius**2 / (6 * max(mask.shape))), 0.05, 0.85)
+
+
+def sampled(image: Tensor, points: Tensor, mode: str = "bilinear") -> Tensor:
+    """An image (C, H, W) read at points (h, w). Beyond its edge, the edge goes on."""
+    grid = torch.stack([points.real / image.shape[2], points.imag / image.shape[1]], 2) * 2 - 1
+    return grid_sample(image[None], grid[None], mode, "border", align_corners=False)[0]
+
+
+def stride(points: Tensor) -> float:
+    """How far apart neighbouring points usually are."""
+    return float(points[::8].diff().abs().median())
+
+
+def without(image: Tensor, mask: Tensor) -> Tensor:
+    """The image with a mask's hole filled: the colours around it, and their grain mirrored in."""
+    from scipy.ndimage import distance_transform_edt
+
+    unit = max(mask.shape) / 224
+    known = blurred(mask, 1.5 * unit) < 0.05
+    if not known.any():
+        return image
+    smooth = image[:, known].mean(1)[:, None, None]
+    for sigma in (40, 12, 3):  # each scale fills in as far as it can reach
+        total = blurred(torch.cat([image * known, known[None]]), sigma * unit)
+        smooth = (total[:3] + 0.02 * smooth) / (total[3] + 0.02)
+    rows, columns = torch.from_numpy(distance_transform_edt(~known, None, False, True)) + 0.5
+    grain = sampled((image - smooth) * known, 2 * (columns + 1j * rows) - pixels_of(mask))
+    return image.where(known, smooth + grain).clamp(0, 1)
