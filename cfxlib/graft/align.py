@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, normalize, one_hot
 
-from cfxlib.data.photos import resized
-from cfxlib.graft.maps import bounds, frame, lattice, pixels_of, ramp, without
+from cfxlib.data.geometry import resized
+from cfxlib.graft.maps import bounds, frame, lattice, pixels_of, ramp, tidy, without
 from cfxlib.models.parts import (
     FINE_SIDE,
     SIDE,
@@ -96,7 +96,7 @@ class Finder:
         unlike = (close - without(close, (rough > 0.4) | (logits > 0))).norm(dim=0)
         logits += 4 * rough * (ramp(unlike, 0.15, 0.5) - 0.15)
         mask = torch.zeros(image.shape[1:])
-        mask[top:bottom, left:right] = (2 * logits).sigmoid()
+        mask[top:bottom, left:right] = (2 * logits).sigmoid() * tidy(logits > -0.5, 0.03)
         self.found[index] = _subject(image, mask, patches, attention, (left, top, right, bottom))
         return self.found[index]
 

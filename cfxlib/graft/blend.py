@@ -9,10 +9,10 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
+from cfxlib.data.geometry import Box
 from cfxlib.data.photos import open_photo
 from cfxlib.graft.align import Subject
 from cfxlib.graft.maps import (
-    Box,
     blurred,
     bounds,
     frame,
@@ -41,6 +41,7 @@ class Sheet:
     erase: Tensor  # how much of the query's object gives way to the filled background first
     contrast: Tensor  # how much the query would change
     misfit: Tensor | float  # how badly it fits: a pixel costs 1 + misfit
+    trim: float = 0.0  # how far it may be trimmed; a loose fit would show its new edges
     stray: Tensor | float = 0.0  # how sure it is that the two classes look alike there
 
     @cached_property
@@ -138,7 +139,7 @@ class Canvas:
     def plain_sheet(self, donor: int, kind: str, image: Tensor, paste: Tensor) -> Sheet:
         """A distractor as it is, for what has no pose: a background, a scan, a texture."""
         contrast = paste * (image - self.image).abs().mean(0)
-        return Sheet(donor, kind, pixels_of(image), image, paste, 0 * paste, contrast, 1.0)
+        return Sheet(donor, kind, pixels_of(image), image, paste, 0 * paste, contrast, 1.0, 1.0)
 
     def layers(self, pieces: Pieces) -> list[tuple[Sheet, Tensor]]:
         """Each sheet with its opacity. Its pieces are summed first, so no seam parts them."""

@@ -13,16 +13,17 @@ from PIL import Image
 from pydantic import PositiveInt
 from torch import Tensor
 
-from cfxlib.cache import digest
 from cfxlib.data.dataset import View
+from cfxlib.data.geometry import Box
 from cfxlib.data.photos import open_photo
 from cfxlib.device import half_precision
 from cfxlib.errors import CfxError
 from cfxlib.graft.align import Finder
 from cfxlib.graft.blend import Canvas, Original, Pieces
-from cfxlib.graft.maps import Box, blurred, inset, pixels_of, ramp
+from cfxlib.graft.maps import blurred, inset, pixels_of, ramp
 from cfxlib.graft.search import Search
 from cfxlib.graft.stages import background, shortlist, try_objects, try_parts, try_regions
+from cfxlib.hashing import digest
 from cfxlib.method import Change, PositiveShare
 from cfxlib.models.classifier import Classifier
 
@@ -57,7 +58,6 @@ class Graft(Change):
     source: int
     target: int
     before: tuple[float, float]  #: The probabilities of the source and the target in the photo.
-    others: list["Graft"] = field(default_factory=list)
 
     def record(self) -> dict[str, Any]:
         parts = [vars(part).items() for part in self.parts]
@@ -76,7 +76,7 @@ def graft(
     seed: int = 0,
     max_distractors: PositiveInt = 20,  # how many are looked at
     donors: PositiveInt = 5,  # how many of them are outlined and tried
-    confidence: PositiveShare = 0.9,  # the margin to aim for, as a share of a distractor's usual one
+    confidence: PositiveShare = 0.9,  # the margin to aim for, as a share of a real photo's
     within: Within = None,  # what may change: (left, top, right, bottom) in the photo, or a mask
     answers: PositiveInt = 1,  # how many different grafts to look for
 ) -> Graft:
@@ -86,8 +86,9 @@ def graft(
 
     @cache
     def original(index: int) -> Original:
-        whole = views[1 + numbers[index]].photo()
-        return Original(whole, clf.geometry.box(whole.size), photo.shape[1:])
+        view = views[1 + numbers[index]]
+        whole = view.photo()
+        return Original(whole, view.geometry.box(whole.size), photo.shape[1:])
 
     def logits_of(images: Tensor) -> Tensor:
         return torch.cat([clf(batch).float().cpu() for batch in images.split(16)])
@@ -110,7 +111,7 @@ def graft(
         whole = canvas.render(pieces, original)
         if mask is not None:
             whole = Image.composite(whole, original(0).photo, mask)
-        image = clf.geometry.image(whole)
+        image = views[0].geometry.image(whole)
         steps = [canvas.blend(pieces[:count]) for count in range(1, len(pieces))]
         logits = logits_of(torch.stack([*steps, image]))
         parts, done = [], torch.zeros_like(allowed, dtype=torch.bool)

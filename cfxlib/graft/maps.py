@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-Box = tuple[float, float, float, float]  # left, top, right, bottom
+from cfxlib.data.geometry import Box
 
 
 def lattice(box: Box, height: int, width: int) -> Tensor:
@@ -58,10 +58,20 @@ def blurred(maps: Tensor, sigma: float) -> Tensor:
     return down @ maps.float() @ across.T
 
 
+def tidy(mask: Tensor, share: float) -> Tensor:
+    """A boolean mask without the specks that are less than this share of its largest blob."""
+    from scipy.ndimage import label
+
+    blobs = torch.from_numpy(label(mask)[0]).long()
+    sizes = blobs[mask].bincount(minlength=1)
+    return mask & (sizes >= share * sizes.max())[blobs]
+
+
 def solid(mask: Tensor, radius: float) -> Tensor:
-    """A soft mask with no gaps or holes, through which an old eye or nose would show."""
+    """A soft mask with no specks, and no gaps through which an old eye or nose would show."""
     from scipy.ndimage import binary_fill_holes
 
+    mask = tidy(mask, 0.2)
     grown = torch.from_numpy(binary_fill_holes(blurred(mask, 0.2 * radius) > 0.2))
     closed = mask | (blurred(grown, 0.2 * radius) > 0.8)
     return ramp(blurred(closed, radius**2 / (6 * max(mask.shape))), 0.05, 0.85)

@@ -89,7 +89,7 @@ class Search:
         """Where a sheet matters, if it does: close in while one corner keeps most of the gain."""
         piece, box = sheet.whole, torch.tensor(bounds(self.canvas.allowed > 0)).float()
         before, margin = self.measure((), (piece,))
-        if margin - before < 0.25 * (self.goal - before):
+        if margin - before < 0.35 * (self.goal - before):
             return []
         for _ in range(5):
             x, y = (0.35 * (box[2:] - box[:2])).tolist()
@@ -108,9 +108,8 @@ class Search:
         for piece in self.best()[:-1]:
             self.consider(tuple(other for other in self.best() if other is not piece))
         best = self.best()
-        if any(piece.sheet.kind == "object" for piece in best):
-            return  # half an insect is no picture
-        for share in (0.05, 0.2, 0.35, 0.5, 0.65):
+        most = min((piece.sheet.trim for piece in best), default=0)
+        for share in (share for share in (0.05, 0.2, 0.35, 0.5, 0.65) if share < most):
             [margin] = self.measure(self.canvas.tightened(best, share))
             if margin < 0.6 * min(self.goal, self.margins[best]):
                 break

@@ -37,9 +37,8 @@ def background(search: Search, finder: Finder, donor: int) -> list[Piece]:
     """The part of a distractor's background that sways the model, if any does."""
     objects = finder.sharp(0).mask.maximum(finder.sharp(donor).mask)
     outside = 1 - ramp(blurred(objects, 4 * search.canvas.unit), 0.05, 0.4)
-    return search.spot(
-        search.canvas.plain_sheet(donor, "background", finder.images[donor], outside)
-    )
+    sheet = search.canvas.plain_sheet(donor, "background", finder.images[donor], outside)
+    return search.spot(replace(sheet, stray=0.25))
 
 
 def try_parts(
@@ -65,16 +64,15 @@ def try_parts(
     differs = blurred(usual - canvas.image, 3.5 * canvas.unit).norm(dim=0)
     telling = ramp(differs / differs.max().clamp(min=1e-6), 0.15, 0.7)
     stray = min(1, STRAY * agreement**2) * (1 - telling)
-    oddness = (
-        blurred(wholes - usual, 8 * canvas.unit).norm(dim=1).mul(query.mask).sum((1, 2))
-        / query.mask.sum()
-    )  # such as a lamp's colour
+    # An odd one out has the colour of its lamp, say, and not of its class.
+    oddness = blurred(wholes - usual, 8 * canvas.unit).norm(dim=1)
+    oddness = (oddness * query.mask).sum((1, 2)) / query.mask.sum().clamp(min=1)
     sheets = [
-        replace(sheet, stray=stray, misfit=sheet.misfit + 3 * odd)
+        replace(sheet, trim=agreement - 0.1, stray=stray, misfit=sheet.misfit + 3 * odd)
         for sheet, odd in zip(sheets, oddness, strict=True)
     ]
 
-    marks = solid(telling > 0.6, query.radius)
+    marks = solid(telling > 0.35, query.radius)
     search.consider(*((Piece(sheet, marks),) for sheet in sheets))
     before, *after = search.measure((), *((sheet.whole,) for sheet in sheets))
     promise = {
@@ -83,7 +81,7 @@ def try_parts(
     }
     from_face = (pixels_of(query.mask) - query.focus).abs() / query.radius
     faces = [1 - ramp(from_face, size - 0.2, size + 0.2) for size in (0.5, 0.75, 1.05)]
-    weights = [marks, *faces, *parts_of(query, PARTS)]
+    weights = [marks, *faces, *(parts_of(query, PARTS) * (1 - faces[0]))]
     for sheet in sorted(sheets, key=promise.__getitem__, reverse=True)[:3]:
         search.grow([*rivals, *(Piece(sheet, weight) for weight in weights)])
 

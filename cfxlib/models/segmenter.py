@@ -13,10 +13,11 @@ from torch.nn.functional import interpolate, max_pool2d
 
 from cfxlib.cache import cached_images, cached_rows
 from cfxlib.data.dataset import View
-from cfxlib.data.photos import resized
+from cfxlib.data.geometry import resized
 from cfxlib.device import half_precision
 from cfxlib.errors import CfxError
-from cfxlib.models.hub import hub_weights, read_checkpoint
+from cfxlib.models.checkpoints import read_checkpoint
+from cfxlib.models.hub import hub_weights
 from cfxlib.models.parts import SIDE, objectness, patch_features
 
 SIZES = {768: "vit_b", 1024: "vit_l", 1280: "vit_h"}  # by the encoder's width
@@ -103,7 +104,7 @@ class Segmenter:
 def points_on_object(image: Tensor, device: torch.device, count: int = 6) -> Tensor:
     """Points (count, 2) spread over the inside of what DINOv2 takes for the object."""
     inside = objectness(*patch_features([image], device)).cpu()
-    return _spread(inside[0], count) * image.shape[-1] / SIDE
+    return _spread(inside[0], count) * torch.tensor(image.shape[:0:-1]) / SIDE
 
 
 def _spread(inside: Tensor, count: int) -> Tensor:
@@ -129,7 +130,7 @@ def _load_sam(segmenter: Segmenter, version: object, device: torch.device) -> An
     from segment_anything import SamPredictor, sam_model_registry
 
     if isinstance(version, tuple) or segmenter.weights.endswith((".pth", ".pt", ".safetensors")):
-        state = read_checkpoint(segmenter.weights)
+        state = read_checkpoint(segmenter.weights).state
     else:
         state = {_official(key): value for key, value in hub_weights(segmenter.weights).items()}
     positions = state.get("image_encoder.pos_embed")  # (1, 64, 64, width)
