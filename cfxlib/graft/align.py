@@ -1,0 +1,192 @@
+"""Where the object is in each photo, and which point of one object is which point of another."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool2d, normalize, one_hot
+
+from cfxlib.data.geometry import resized
+from cfxlib.graft.maps import bounds, frame, lattice, pixels_of, ramp, tidy, without
+from cfxlib.models.parts import (
+    FINE_SIDE,
+    SIDE,
+    patch_features,
+    shared_object,
+    shared_objectness,
+)
+from cfxlib.models.segmenter import Segmenter
+
+COARSE = 32  # points along a side of a map that is smooth enough to be enlarged afterwards
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """The object of a photo."""
+
+    image: Tensor  # (3, H, W)
+    mask: Tensor  # (H, W) in [0, 1]
+    points: Tensor  # (K,): the centres of the patches that show it
+    features: Tensor  # (K, D), of unit length
+    salience: Tensor  # (K,), 1 on average: a face must line up more than a flank
+
+    @cached_property
+    def radius(self) -> float:
+        """That of a disc of the same area."""
+        return float((self.mask.sum() / torch.pi).sqrt().clamp(min=1))
+
+    @property
+    def focus(self) -> Tensor:
+        """The point that draws most attention: on an animal, the face."""
+        nearness = (
+            -(((self.points - self.points[:, None]).abs() / (0.4 * self.radius)) ** 2)
+        ).exp()
+        return self.points[(nearness @ self.salience**2).argmax()]
+
+    @property
+    def cut(self) -> float:
+        """How much of its outline is the photo's edge, in radii."""
+        edges = self.mask[[0, -1]].sum() + self.mask[:, [0, -1]].sum()
+        return float(edges) / self.radius
+
+
+def _subject(
+    image: Tensor, mask: Tensor, patches: Tensor, attention: Tensor, box: tuple[int, int, int, int]
+) -> Subject:
+    left, top, right, bottom = box
+    cover = resized(mask[None, None, top:bottom, left:right], patches.shape[1:])[0, 0]
+    inside = cover >= min(0.4, float(cover.flatten().topk(8).values[-1]))
+    salience = avg_pool2d(attention.sqrt()[None], 3, 1, 1, count_include_pad=False)[0, inside] ** 2
+    points, features = lattice(box, *cover.shape)[inside], normalize(patches[:, inside].T, dim=1)
+    return Subject(image, mask, points, features, salience / salience.mean())
+
+
+class Finder:
+    """Finds the kind of object that the photos share: `rough` for all, and `sharp` on request."""
+
+    def __init__(self, images: Tensor, device: torch.device) -> None:
+        self.images, self.device = images, device
+        patches, attention = (each.cpu() for each in patch_features(images, device))
+        self.direction = shared_object(patches, attention)
+        self.found: dict[int, Subject] = {}
+        self.maps = torch.stack([shared_objectness(each, self.direction) for each in patches])
+        masks = resized(self.maps[:, None], images.shape[2:])[:, 0]
+        whole = (0, 0, images.shape[3], images.shape[2])
+        self.rough = [
+            _subject(*each, whole) for each in zip(images, masks, patches, attention, strict=True)
+        ]
+
+    def sharp(self, index: int) -> Subject:
+        """A second look, close up, so that a small bird has as many patches as a large one."""
+        if index in self.found:
+            return self.found[index]
+        image, rough = self.images[index], self.maps[index]
+        cells = bounds(rough >= rough.max() / 2, margin=2)
+        sides = 2 * frame(image)[2:]
+        left, top, right, bottom = (
+            int(n * side // SIDE) for n, side in zip(cells, sides, strict=True)
+        )
+        close = image[:, top:bottom, left:right]
+        patches, attention = (x[0].cpu() for x in patch_features([close], self.device, FINE_SIDE))
+        rough = shared_objectness(patches, self.direction)
+        logits = Segmenter().outline(close, rough, self.device)
+        logits, rough = (resized(x[None, None], close.shape[1:])[0, 0] for x in (logits, rough))
+        # SAM misses thin beaks and legs, which stand out by their colour.
+        unlike = (close - without(close, (rough > 0.4) | (logits > 0))).norm(dim=0)
+        logits += 4 * rough * (ramp(unlike, 0.15, 0.5) - 0.15)
+        mask = torch.zeros(image.shape[1:])
+        mask[top:bottom, left:right] = (2 * logits).sigmoid() * tidy(logits > -0.5, 0.03)
+        self.found[index] = _subject(image, mask, patches, attention, (left, top, right, bottom))
+        return self.found[index]
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """Points of the query's object, and the same points of a distractor's."""
+
+    here: Tensor  # (K,)
+    there: Tensor  # (K,), mirrored if `mirrored`
+    trust: Tensor  # (K,)
+    mirrored: bool
+    turn: Tensor  # the `a` and `b` of the rigid move that most of the points agree on
+    shift: Tensor
+    agreement: float  # from 0 to 1: how alike the two poses are
+
+
+def match(query: Subject, donor: Subject, seed: int) -> Match:
+    """Match patches that choose each other, then find the commonest move among them by RANSAC."""
+    cosines = query.features @ donor.features.T  # (K, L)
+    likeness, best = cosines.max(1)
+    is_near = (donor.points - donor.points[best, None]).abs() < 0.35 * donor.radius
+    there = (cosines / 0.04).masked_fill(~is_near, -torch.inf).softmax(1).cfloat() @ donor.points
+    trust = (
+        query.salience * likeness.clamp(min=0.01) * ((likeness - cosines.amax(0)[best]) / 0.1).exp()
+    )
+
+    here, generator = query.points, torch.Generator().manual_seed(seed)
+    first, second = torch.multinomial(trust, 256, True, generator=generator).view(2, -1, 1)
+    both = torch.stack([there, there.conj()])  # (2, K): as it is, and mirrored
+    turns = (both[:, first] - both[:, second]) / (here[first] - here[second] + 1e-6)  # (2, 128, 1)
+    # Matches that crowd on one spot would agree on shrinking the object to a point.
+    expected = donor.radius / query.radius
+    turns = torch.polar(turns.abs().clamp(expected / 1.6, expected * 1.6), turns.angle())
+    shifts = both[:, first] - turns * here[first]
+    misses = (turns * here + shifts - both[:, None]).abs() / (0.3 * donor.radius)
+    votes = (trust / (1 + misses**4)).mean(2)  # (2, 128)
+    side, trial = divmod(int(votes.argmax()), votes.shape[1])
+    move = turns[side, trial], shifts[side, trial]
+    sharpness = min(1, 1.6 * float(move[0].abs())) ** 0.5  # an enlarged part is blurred
+    return Match(here, both[side], trust, bool(side), *move, float(votes.max()) * sharpness)
+
+
+def warp(pairs: Match, query: Subject) -> Tensor:
+    """For each pixel (H, W) of the query, the point of the distractor that belongs there.
+
+    Moving least squares: each place gets the rigid move that best fits the matches near it.
+    Where those are few or poor, the common move prevails, so the warp stiffens.
+    """
+    reach, prior = 0.4 * query.radius, 0.012 * (query.radius / pairs.agreement) ** 2
+
+    def moved(places: Tensor, trust: Tensor) -> Tensor:
+        weights = trust / (1 + ((places[:, None] - pairs.here).abs() / reach) ** 2) ** 3  # (P, K)
+        weights = weights / weights.sum(1, keepdim=True)
+        here, there = weights.cfloat() @ pairs.here, weights.cfloat() @ pairs.there
+        before, after = pairs.here - here[:, None], pairs.there - there[:, None]
+        turn = (weights * before.conj() * after).sum(1) + prior * pairs.turn
+        turn = turn / ((weights * before.abs() ** 2).sum(1) + prior)
+        return turn * (places - here) + there
+
+    guess = pairs.turn * pairs.here + pairs.shift
+    for tolerance in (0.8, 0.5, 0.35):
+        misses = (guess - pairs.there).abs() / (tolerance * reach * pairs.turn.abs())
+        trust = pairs.trust / (1 + misses**2) ** 2
+        guess = moved(pairs.here, trust)
+    # Only the departure from the common move is enlarged, as that is flat at the picture's edge.
+    places, pixels = lattice(frame(query.mask), COARSE, COARSE), pixels_of(query.mask)
+    bend = moved(places.flatten(), trust).view_as(places) - pairs.turn * places
+    bend = torch.complex(*resized(torch.stack([bend.real, bend.imag])[None], pixels.shape)[0])
+    points = pairs.turn * pixels + bend
+    return points.conj().resolve_conj() if pairs.mirrored else points
+
+
+def placement(query: Subject, donor: Subject, radius: float) -> Tensor:
+    """As `warp`, for objects with no pose in common: one takes the other's place and size."""
+    scale = max(donor.radius / radius, 0.5)
+    return scale * (pixels_of(query.mask) - query.focus) + donor.points.mean()
+
+
+def parts_of(subject: Subject, count: int) -> Tensor:
+    """Soft maps (count, H, W) that sum to 1: k-means on the patches, spread to the nearest."""
+    places = torch.view_as_real(subject.points) / subject.radius
+    rows = torch.cat([subject.features, 0.7 * places], 1)
+    centres = rows.mean(0, keepdim=True)
+    for _ in range(count):
+        centres = torch.cat([centres, rows[torch.cdist(rows, centres).amin(1).argmax(), None]])
+    centres = centres[1:]
+    for _ in range(10):
+        members = one_hot(torch.cdist(rows, centres).argmin(1), count).float()  # (K, count)
+        centres = members.T @ rows / members.sum(0)[:, None].clamp(min=1)
+    distances = (lattice(frame(subject.mask), 56, 56)[..., None] - subject.points).abs()
+    maps = (-((distances / (0.25 * subject.radius)) ** 2)).softmax(2) @ members
+    return resized(maps.permute(2, 0, 1)[None], subject.mask.shape)[0]

@@ -1,0 +1,115 @@
+"""Which pieces to graft: the least change that the whole network takes for the target."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from cfxlib.graft.blend import Canvas, Piece, Pieces, Sheet
+from cfxlib.graft.maps import bounds
+
+SEAM = 30  # what a half-blended pixel costs between black and white, where a plain one costs 1
+DOUBT = 1.0  # what a bare flip adds to the score, against one that reaches the goal
+
+
+@dataclass
+class Search:
+    """Tries sets of pieces, and keeps the margin by which the target leads in each."""
+
+    canvas: Canvas
+    margins_of: Callable[[Tensor], Tensor]
+    goal: float  # the margin beyond which more is no better
+    least: float  # the margin below which a flip is too frail to count
+    surcharge: Tensor  # (H, W), on what earlier answers have changed
+    margins: dict[Pieces, float] = field(default_factory=dict)
+    costs: dict[Pieces, float] = field(default_factory=dict)
+
+    def measure(self, *trials: Pieces) -> list[float]:
+        if new := [pieces for pieces in dict.fromkeys(trials) if pieces not in self.margins]:
+            pictures = torch.stack([self.canvas.blend(pieces) for pieces in new])
+            self.margins.update(zip(new, self.margins_of(pictures).tolist(), strict=True))
+        return [self.margins[pieces] for pieces in trials]
+
+    def cost(self, pieces: Pieces) -> float:
+        """The root of the area, dearer for poor fits and seams, plus the share of stray change."""
+        if pieces not in self.costs:
+            area = stray = change = torch.tensor(1e-9)
+            for sheet, opacity in self.canvas.layers(pieces):
+                price = 1 + sheet.misfit + SEAM * (1 - opacity) * sheet.contrast + self.surcharge
+                area = area + (opacity * sheet.paste.maximum(sheet.erase) * price).mean()
+                stray = stray + (opacity * sheet.contrast * sheet.stray).mean()
+                change = change + (opacity * sheet.contrast).mean()
+            self.costs[pieces] = float(area.sqrt() + stray / (change + 1e-6))
+        return self.costs[pieces]
+
+    def score(self, pieces: Pieces) -> float:
+        """Lower is better, and infinite if it does not flip."""
+        if self.margins[pieces] < self.least:
+            return math.inf
+        return self.cost(pieces) + DOUBT * max(1 - self.margins[pieces] / self.goal, 0) ** 2
+
+    def best(self) -> Pieces:
+        """The flip with the best score, or failing that what came nearest."""
+        return min(self.margins, key=lambda pieces: (self.score(pieces), -self.margins[pieces]))
+
+    def could_win(self, pieces: Pieces) -> bool:
+        """Whether a set is worth a forward pass: it changes something, and is cheap enough."""
+        return 0.005 < self.cost(pieces) < self.score(self.best()) + 0.05
+
+    def consider(self, *trials: Pieces) -> None:
+        self.measure(*filter(self.could_win, trials))
+
+    def grow(self, pieces: Sequence[Piece], start: Pieces = ()) -> None:
+        """Try each piece alone, then add them in order of gain for cost, up to the goal."""
+        left = [piece for piece in pieces if self.could_win((piece,))]
+        before, *after = self.measure(start, *((*start, piece) for piece in left))
+        # A piece that does nothing alone may still count with others, so each has a small gain.
+        floor = 0.02 * abs(self.goal - before)
+        gain = {p: max(margin - before, 0) + floor for p, margin in zip(left, after, strict=True)}
+        chosen = start
+        while left and self.margins[chosen] < max(self.goal, self.least):
+            # A piece is worth only as much of its gain as it adds to what is covered already.
+            free = 1 - self.canvas.cover(chosen)
+            fresh = {p: self.canvas.cover((p,)) for p in left}
+            worth = {
+                p: gain[p]
+                * float((fresh[p] * free).sum() / fresh[p].sum())
+                / max(self.cost((*chosen, p)) ** 2 - self.cost(chosen) ** 2, 0.02)
+                for p in left
+            }
+            chosen = (*chosen, max(worth, key=worth.__getitem__))
+            left.remove(chosen[-1])
+            if not self.could_win(chosen):
+                return
+            self.measure(chosen)
+
+    def spot(self, sheet: Sheet) -> list[Piece]:
+        """Where a sheet matters, if it does: close in while one corner keeps most of the gain."""
+        piece, box = sheet.whole, torch.tensor(bounds(self.canvas.allowed > 0)).float()
+        before, margin = self.measure((), (piece,))
+        if margin - before < 0.35 * (self.goal - before):
+            return []
+        for _ in range(5):
+            x, y = (0.35 * (box[2:] - box[:2])).tolist()
+            cuts = [[0, 0, -x, -y], [x, 0, 0, -y], [0, y, -x, 0], [x, y, 0, 0]]
+            corners = box + torch.tensor(cuts)
+            tiles = [sheet.tile(*corner.tolist()) for corner in corners]
+            margins = self.measure(*((tile,) for tile in tiles))
+            if max(margins) - before < 0.75 * (min(margin, self.goal) - before):
+                break
+            margin = max(margins)
+            piece, box = tiles[margins.index(margin)], corners[margins.index(margin)]
+        return [piece]
+
+    def trim(self) -> None:
+        """Drop the best set's needless pieces, then the places where it changes least."""
+        for piece in self.best()[:-1]:
+            self.consider(tuple(other for other in self.best() if other is not piece))
+        best = self.best()
+        most = min((piece.sheet.trim for piece in best), default=0)
+        for share in (share for share in (0.05, 0.2, 0.35, 0.5, 0.65) if share < most):
+            [margin] = self.measure(self.canvas.tightened(best, share))
+            if margin < 0.6 * min(self.goal, self.margins[best]):
+                break
