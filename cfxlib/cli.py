@@ -39,7 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--data", metavar="DIR", help="a data set to take the target and distractors from")
     add("--out", type=Path, metavar="DIR", default=Path("explanation"), help="where to write")
     add("--overwrite", action="store_true", help="replace an earlier explanation in that folder")
-    add("--method", default="partswap", metavar="M", help=f"{methods}; by default, partswap")
+    add("--method", default="graft", metavar="M", help=f"{methods}; by default, graft")
     _add_model_options(add)
 
     add = command(evaluate)

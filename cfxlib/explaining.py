@@ -32,7 +32,7 @@ def explain(
     photo: Subject | None = None,
     distractors: Subject | Iterable[Subject] | None = None,
     target: str | int | None = None,
-    method: str | Callable[..., Any] = "partswap",
+    method: str | Callable[..., Any] = "graft",
     *,
     data: Any = None,
     diffusion: Any = "toybirds",

@@ -1,9 +1,10 @@
 """The one result of every method: what it says, shows and saves."""
 
+import base64
+import html
 import json
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,11 @@ from torch import Tensor
 
 from cfxlib.data.dataset import View
 from cfxlib.files import atomic, jsonable, refuse_to_overwrite
+from cfxlib.graft.graft import Graft
 from cfxlib.method_names import FILES
 from cfxlib.models.classifier import Classifier
+from cfxlib.plots.diffusion import painting_figure
+from cfxlib.plots.graft import graft_figure, graft_slider
 from cfxlib.plots.style import png, signed
 from cfxlib.plots.swaps import swap_figure
 from cfxlib.swap.cells import Swap
@@ -97,11 +101,11 @@ class Explanation:
         clf, target, made = self.clf, self.target_index, self.details
         if isinstance(made, Swap):
             figure = swap_figure(made, clf.classes, self.after)
+        elif isinstance(made, Graft):
+            figure = graft_figure(made, clf.classes)
         else:
-            concepts = getattr(made, "concepts", None)
-            figure = import_module("cfxlib.plots.diffusion").painting_figure(
-                clf, self.original.image, self.image, target, concepts, self.references
-            )
+            pictures, concepts = (self.original.image, self.image), getattr(made, "concepts", None)
+            figure = painting_figure(clf, *pictures, target, concepts, self.references)
         photo = "/".join(Path(self.name or "unnamed").parts[-3:])
         label = f", labelled {short(self.label)}" if self.label else ""
         right = f" ({self.accuracy['value']:.1%} right on the data)" if self.accuracy else ""
@@ -109,6 +113,14 @@ class Explanation:
 
     def _repr_png_(self) -> bytes:
         return png(self.figure())
+
+    def _repr_html_(self) -> str | None:
+        """A graft shows its figure over a slider, and any other result its figure alone."""
+        if not isinstance(self.details, Graft):
+            return None
+        source = f"data:image/png;base64,{base64.b64encode(self._repr_png_()).decode()}"
+        figure = f'<img alt="{html.escape(self.outcome)}" src="{source}" style="max-width:100%">'
+        return figure + graft_slider(self.details, self.clf.classes)
 
     def record(self) -> dict[str, Any]:
         """The outcome, with what the method adds to it."""

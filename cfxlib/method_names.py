@@ -1,6 +1,7 @@
 """The built-in methods, and the module of each. Importing this loads no PyTorch."""
 
 METHODS = {
+    "graft": "graft.graft",
     "goyal": "swap.goyal",
     "vandenhende": "swap.vandenhende",
     "scout": "swap.rivals",

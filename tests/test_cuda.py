@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,13 +8,13 @@ import cfxlib
 from cfxlib.device import half_precision
 from cfxlib.diffusion.sampler import paint
 from cfxlib.diffusion.training import Recipe, train_diffusion
-from cfxlib.methods import METHODS, method_settings
+from cfxlib.method_names import METHODS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 def on_gpu(clf):
-    return type(clf)(copy.deepcopy(clf.network), device=torch.device("cuda"), **clf.settings())
+    return replace(clf, network=copy.deepcopy(clf.network), device=torch.device("cuda"))
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50", "vgg16"])
@@ -28,21 +29,38 @@ def test_cpu_and_gpu_give_the_same_edits(request, birds, images, name):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_every_method_runs_on_the_gpu(bird_clf, birds, method):
-    cpu, gpu = (
-        cfxlib.explain(clf, data=birds, method=method) for clf in (bird_clf, on_gpu(bird_clf))
-    )
-    assert (gpu.target, gpu.flipped) == (cpu.target, cpu.flipped)
-    assert gpu._repr_png_()
+def test_every_method_runs_on_the_gpu_from_an_empty_cache(bird_clf, birds, method, empty_cache):
+    gpu = cfxlib.explain(on_gpu(bird_clf), data=birds.subset([3, 4, 5]), method=method)
+    assert gpu.flipped or method == "scout"
+    assert gpu._repr_png_() and gpu.to_dict()
+    assert torch.allclose(bird_clf(gpu.image[None]).softmax(1)[0], gpu.after, atol=1e-3)
+
+
+def test_a_users_module_is_fitted_compared_and_surveyed_on_the_gpu(resnet18, birds, empty_cache):
+    class Own(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = copy.deepcopy(resnet18.network)
+
+        def forward(self, images):
+            return {"probabilities": self.body(images).softmax(1)}
+
+    def fade(clf, photo, distractors, target):
+        return photo.lerp(distractors[0], 0.9)
+
+    clf = cfxlib.fit_head(cfxlib.load_classifier(Own(), device="cuda"), birds)
+    table = cfxlib.compare(birds, ["goyal", fade], clf, limit=3)
+    assert table.flip_rate["goyal"] == 1 and table.judge_rate["fade"] > 0.5
+    assert cfxlib.survey(clf, birds.train[0::12][:3], birds.train[6::12]).heat.sum() > 0.99
 
 
 def test_the_sampler_agrees_with_the_cpu(bird_clf, images):
-    settings = method_settings("cola-dce", steps=3, half_precision=False)
-    cpu, gpu = (
-        paint(cfxlib.load_diffusion(device=clf.device), clf, images, [5] * 4, settings).images
-        for clf in (bird_clf, on_gpu(bird_clf))
-    )
-    assert (cpu - gpu).abs().mean() < 5e-3
+    painted = []
+    for clf in (bird_clf, on_gpu(bird_clf)):
+        model = cfxlib.load_diffusion(device=clf.device)
+        settings = model.settings("cola-dce", steps=3, half_precision=False)
+        painted.append(paint(model, clf, images, [5] * 4, settings).images)
+    assert (painted[0] - painted[1]).abs().mean() < 5e-3
 
 
 def test_half_precision_is_safe_for_encoding_and_training(birds, images, tmp_path):

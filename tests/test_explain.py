@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 
@@ -97,7 +98,7 @@ def test_names_stay_text(colour_network, swatch):
     assert "<script>" not in swap_player(result.details, names)
 
 
-@pytest.mark.parametrize("method", ["goyal", "wsae", "partswap", "cola-dce"])
+@pytest.mark.parametrize("method", ["graft", "goyal", "wsae", "cola-dce"])
 def test_cfx_explain_on_photos_without_annotations(saved, bird_folders, tmp_path, method, capsys):
     photo, others = (
         min((bird_folders / "Ruby Finch").iterdir()),
@@ -121,7 +122,13 @@ def test_cfx_explain_flips_the_stock_resnet_on_real_dogs(real_data, tmp_path):
     assert main(["explain", str(photo), "--distractors", str(others), "--out", str(tmp_path)]) == 0
     result = json.loads((tmp_path / "result.json").read_text())
     assert result["flipped"] and result["target"].startswith("Lhasa")
-    assert {"query_cell", "distractor", "distractor_cell"} <= result["edits"][0].keys()
+    network, saved = (
+        timm.create_model("resnet50.a1_in1k", pretrained=True).eval(),
+        Image.open(tmp_path / "counterfactual.png"),
+    )
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    assert network(transform(saved)[None]).argmax() == 204 and saved.size == Image.open(photo).size
+    assert result["distractors"][result["parts"][0]["distractor"]].startswith(str(others))
 
 
 @pytest.mark.parametrize(
@@ -129,7 +136,7 @@ def test_cfx_explain_flips_the_stock_resnet_on_real_dogs(real_data, tmp_path):
     [
         (["gone.jpg"], "gone.jpg does not exist"),
         (["--method", "wsea"], "Did you mean: wsae"),
-        (["-s", "shortlst", "3"], "Did you mean: shortlist"),
+        (["--method", "goyal", "-s", "shortlst", "3"], "Did you mean: shortlist"),
         (["--model", "./gone"], "not a saved classifier"),
         (["--model", "resnet18", "--checkpoint", "gone.pt"], "Cannot read the checkpoint"),
         (["--device", "abacus"], "No device"),

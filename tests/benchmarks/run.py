@@ -1,7 +1,7 @@
 """Time the searches against brute force, and every method through Python and `cfx`.
 
-Writes speed.csv and interfaces.csv in book/results. Run it on an otherwise idle Linux machine,
-with the models downloaded.
+Writes speed.csv and interfaces.csv in book/results, with `_gpu` in their names on a GPU. Run it
+on an otherwise idle Linux machine, with the models downloaded.
 """
 
 import argparse
@@ -17,16 +17,15 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from cfxlib.diffusion.settings import DIFFUSION_METHODS
 
 import cfxlib
 from cfxlib.console import quiet_libraries
 from cfxlib.data.toybirds import load_toybirds
-from cfxlib.device import describe_hardware
-from cfxlib.evaluation.protocol import make_queries
+from cfxlib.device import describe_hardware, pick_device
+from cfxlib.evaluation.protocol import make_queries, with_papers_geometry
 from cfxlib.evaluation.tables import write_csv
-from cfxlib.methods import default_model
-from cfxlib.models.fitting import classifier_for
+from cfxlib.methods import resolve
+from cfxlib.models.labels import matched
 from cfxlib.words import counted
 
 RESULTS = Path(__file__).parents[2] / "book/results"
@@ -50,6 +49,10 @@ def seconds(work, repeats=1):
     return statistics.median(times)
 
 
+def fitted(name, data):
+    return matched(with_papers_geometry(name), data)[0]
+
+
 def brute_force(head, query, distractors, target):
     """One edit by the plain head, in the memory layout and batches that suit it best."""
     scores = []
@@ -67,11 +70,12 @@ def time_searches(data):
         ("resnet50", 1, [None]),
         ("resnet50", 20, [None, 256, 64]),
     ):
-        clf = classifier_for(name, data)
+        clf = fitted(name, data)
         query = next(q for q in make_queries(clf, data, seed=1) if len(q.pool) >= 20)
         samples = [query.sample, *query.distractors(count)]
         cells = clf.features(torch.stack([sample.view().image for sample in samples]))
         problem = (clf.head, cells[0], cells[1:], query.target)
+        brute_force(clf.head, cells[0], cells[1:2], query.target)  # a GPU starts slowly
         plain = seconds(partial(brute_force, *problem))
         for size in shortlists:
             edit = partial(cfxlib.search_edits, *problem, max_edits=1, shortlist=size)
@@ -80,8 +84,8 @@ def time_searches(data):
                 "one edit": f"shortlist of {size}" if size else "exact",
                 "model": name,
                 "distractors": count,
-                "seconds": f"{ours:.2f}",
-                "brute force": f"{plain:.1f}",
+                "seconds": f"{ours:.3g}",
+                "brute force": f"{plain:.3g}",
                 "times faster": f"{plain / ours:.1f}",
             }
 
@@ -97,7 +101,7 @@ def time_explain(scratch, model, method, photos, **changes):
     def cfx():
         peaks.append(int(run_cfx(*command).stdout.split()[-1]) / 1e6)
 
-    if method in DIFFUSION_METHODS:
+    if resolve(method, {}).takes("diffusion"):
         changes["diffusion"] = cfxlib.load_diffusion()
     clf = cfxlib.load_classifier(model)
     python = partial(cfxlib.explain, clf, photo, others or None, method=method, **changes)
@@ -107,7 +111,8 @@ def time_explain(scratch, model, method, photos, **changes):
         cold = seconds(work)
         warm = seconds(work, 3 if work is python and cold < 6 else 1)
         times |= {f"{name}, cold": f"{cold:.1f}", f"{name}, warm": f"{warm:.1f}"}
-    edits = len(json.loads((scratch / "out/result.json").read_text())["edits"])
+    result = json.loads((scratch / "out/result.json").read_text())
+    edits = len(result.get("parts") or result["edits"])
     return {"edits": str(edits or "–"), **times, "peak GB": f"{max(peaks):.1f}"}
 
 
@@ -117,7 +122,7 @@ def run_cfx(*words):
 
 def time_interfaces(scratch):
     birds, fresh = load_toybirds(), load_toybirds(0, 201, seed=2)
-    saved = {n: classifier_for(n, birds).save(scratch / n) for n in ("resnet50", "resnet18")}
+    saved = {n: fitted(n, birds).save(scratch / n) for n in ("resnet50", "resnet18")}
     chosen = [fresh.test[3], *[bird for bird in fresh.test if bird.label == 4][:200]]
     small = [scratch / f"small{number}.jpg" for number in range(len(chosen))]
     large = [scratch / f"large{number}.jpg" for number in range(21)]
@@ -128,7 +133,9 @@ def time_interfaces(scratch):
 
     def case(method, count, photos=small, about="", **changes):
         given = photos[: 1 + count]
-        times = time_explain(scratch, saved[default_model(method)], method, given, **changes)
+        times = time_explain(
+            scratch, saved[resolve(method, {}).default_model], method, given, **changes
+        )
         label = counted(count, "distractor") + about if given else "the embedded example"
         return {"method": method, "input": label, **times}
 
@@ -140,15 +147,17 @@ def time_interfaces(scratch):
         "cfx, cold": "–",
         "cfx, warm": answer,
     }
-    yield case("partswap", 1)
-    yield case("partswap", 20)
-    yield case("partswap", 200, max_distractors=200)
-    yield case("partswap", 20, large, " of 24 megapixels")
-    for method in ("partswap", "dervakos"):  # files carry no attributes, which dervakos needs
+    for method in ("graft", "partswap"):
+        yield case(method, 1)
+        yield case(method, 20)
+        yield case(method, 20, [large[0], *small[1:]], ", photo of 24 megapixels")
+        yield case(method, 20, large, ", all of 24 megapixels")
+    yield case("graft", 200)
+    for method in ("graft", "dervakos"):  # files carry no attributes, which dervakos needs
         yield case(method, 0, [])
     for method, count in {"goyal": 1, "scout": 1, "vandenhende": 20, "wsae": 20}.items():
         yield case(method, count)
-    for method in DIFFUSION_METHODS:
+    for method in ("ldce", "cola-dce", "quickpaint"):
         yield case(method, 1)
 
 
@@ -157,9 +166,9 @@ def publish(name, rows, about):
     for row in rows:
         print(row, flush=True)
         lines.append(row)
-    hardware = describe_hardware(cfxlib.load_classifier("resnet18").device)
+    hardware, suffix = describe_hardware(pick_device()), "_gpu" * (pick_device().type != "cpu")
     table = pd.DataFrame(lines).assign(measured=f"{about}, on {hardware}")
-    write_csv(table, RESULTS / f"{name}.csv")
+    write_csv(table, RESULTS / f"{name}{suffix}.csv")
 
 
 if __name__ == "__main__":
