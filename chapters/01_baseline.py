@@ -39,7 +39,7 @@ import cfxlib
 from cfxlib.course.lab import Lab
 from cfxlib.course.showing import counted, say, show, show_results, value
 from cfxlib.plots.style import overlay, sheet
-from cfxlib.plots.swaps import swap_figure, swap_player, swap_rows
+from cfxlib.plots.swaps import swap_player, swap_rows
 
 # %% [markdown]
 # Every chapter starts from a `Lab`, which holds the data and the classifier of a *profile*. The
@@ -48,17 +48,18 @@ from cfxlib.plots.swaps import swap_figure, swap_player, swap_rows
 # %%
 lab = Lab(profile, data, seed, queries)
 clf, query = lab.clf, lab.examples[example]
-made = lab.swap(query, "goyal")
+result = lab.explain(query, "goyal")
 
 # %% tags=["remove-input"]
-show(swap_figure(made, clf.classes), f"Goyal's method on one photo ({lab.about}).")
+show(result.figure(), f"Goyal's method on one photo ({lab.about}).")
 
 # %% [markdown]
 # Read the figure from the left. The photo being explained is the **query**. Beside it is a
 # **distractor**: a photo that the model takes for the **target** class. Frames with the same
 # number are one **edit**: the query's region is replaced with the distractor's. The chart shows
 # the model's belief moving from the **source** class to the target, edit by edit. When the target
-# comes out on top, the class has **flipped**.
+# comes out on top, the class has **flipped**. The third picture pastes the same regions as pixels,
+# which is not what the method did, and its title says what the model makes of that.
 #
 # The pictures in this book follow photos that the model is sure of. The tables take photos at
 # random, and their column n says how many.
@@ -173,7 +174,7 @@ say(
 # given swapped *cells*, and each cell has seen more of its photo than its own square.
 
 # %%
-HTML(swap_player(made, clf.classes))
+HTML(swap_player(result.details, clf.classes))
 
 # %% [markdown]
 # ## Where it fails
@@ -182,14 +183,16 @@ HTML(swap_player(made, clf.classes))
 # shows the bird, nor whether a wing is replaced with a wing. Our data marks the birds' parts with
 # *keypoints*, so both can be measured. **Near-KP** is the share of edited cells that hold any
 # keypoint. **Same-KP** is the share of edits whose two cells hold the same part.
+#
+# `cfxlib.compare` scores a list of methods on the same random queries. Later chapters call it as
+# `lab.compare`, which fills in the data, the model and the last three arguments.
 
 # %%
-results = lab.table("methods", ["goyal"])
+results = cfxlib.compare(lab.data, ["goyal"], clf, limit=lab.n, seed=seed, out=lab.runs)
 show_results(
     results,
     ["flip_rate", "near_kp", "same_kp", "edits"],
-    f"Goyal's method ({lab.about}). The published values are for all of CUB and ResNet-50.",
-    paper="methods",
+    f"Goyal's method ({lab.about}).",
 )
 
 # %% [markdown]
@@ -197,9 +200,9 @@ show_results(
 # {cite:t}`wsae`.
 
 # %% tags=["hide-input"]
-records = [record for record in lab.run("goyal") if record["edits"]]
+records = [record for record in results.runs["goyal"] if record["edits"]]
 records.sort(key=lambda r: sum(e["near_kp"] + e["same_kp"] for e in r["edits"]) / len(r["edits"]))
-worst = [lab.swap(lab.queries[record["index"]], "goyal") for record in records[:4]]
+worst = [lab.explain(lab.queries[record["index"]], "goyal").details for record in records[:4]]
 show(
     swap_rows(worst, [f"{r['source']} to {r['target']}" for r in records[:4]]),
     f"The {len(worst)} least meaningful of {len(records)} explanations ({lab.about}).",
@@ -211,6 +214,10 @@ say(
     f"keypoint, and {1 - value(results, 'goyal', 'same_kp'):.0%} of the edits do not exchange a "
     "part for the same part. Such edits do move the model, but they tell a person little."
 )
+
+# %% tags=["nbval-check-output", "remove-cell"]
+print("flips nearly all:", results.flip_rate["goyal"] > 0.8)
+print("most edits pair unlike parts:", results.same_kp["goyal"] < 0.5)
 
 # %% [markdown]
 # ## What to take away

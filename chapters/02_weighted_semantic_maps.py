@@ -34,18 +34,18 @@ import torch
 from IPython.display import HTML
 
 from cfxlib.course.lab import Lab
-from cfxlib.course.showing import compare, say, show, show_results
+from cfxlib.course.showing import contrast, say, show, show_results
 from cfxlib.course.tables import stored
 from cfxlib.models.segmenter import Segmenter
 from cfxlib.plots.style import overlay, sheet, spotlight
 from cfxlib.plots.swaps import swap_player, swap_rows
-from cfxlib.swap import maps
+from cfxlib.swap import wsae
 
 # %%
 lab = Lab(profile, data, seed, queries)
 clf, query = lab.clf, lab.examples[example]
 mapped = {"mask": "sam", "weighted_map": True, "cover": cover}
-pair = [lab.swap(query, "goyal"), lab.swap(query, "goyal", **mapped)]
+pair = [lab.explain(query, "goyal", **changes).details for changes in ({}, mapped)]
 
 # %% tags=["remove-input"]
 show(
@@ -76,7 +76,7 @@ cells = clf.features(view.image[None]).requires_grad_()  # (1, channels, 7, 7)
 [gradient] = torch.autograd.grad(clf.head(cells)[0, query.source], cells)
 attribution = (gradient.relu() * cells.detach()).sum(1).relu().flatten()  # (49,)
 
-assert torch.allclose(attribution, maps.layer_cam(clf.head, cells, query.source)[0], atol=1e-5)
+assert torch.allclose(attribution, wsae.layer_cam(clf, cells, query.source)[0], atol=1e-5)
 print("the three strongest cells:", sorted(attribution.topk(3).indices.tolist()))
 
 # %% [markdown]
@@ -94,14 +94,16 @@ print("the three strongest cells:", sorted(attribution.topk(3).indices.tolist())
 # it touches (the parameter `cover` can ask for more). In a distractor, which has cells to spare, we
 # ask for 30%.
 
-# %% tags=["nbval-check-output"]
-[mask] = Segmenter(size=lab.settings("wsae").sam_size).masks([view], clf.device)  # (224, 224)
+# %%
+[mask] = Segmenter(size=lab.profile.settings.get("sam_size", 224)).masks(
+    [view], clf.device
+)  # (224, 224)
 covered = mask.float().view(7, 32, 7, 32).mean((1, 3)).flatten()
 on_bird = (covered >= min(cover, covered.max())) & (covered > 0)
 semantic = attribution.cpu() * on_bird
 
 assert torch.equal(semantic > 0, pair[1].allowed.any(1))  # the cells that the library may edit
-print("at most half of the cells are left:", int((semantic > 0).sum()) <= 24)
+print("cells left of 49:", int((semantic > 0).sum()))
 
 # %% tags=["hide-input"]
 steps = {
@@ -137,7 +139,7 @@ HTML(swap_player(pair[1], clf.classes))
 
 # %% tags=["hide-input"]
 shown = lab.queries[:2]
-swaps = [lab.swap(one, "goyal", **changes) for one in shown for changes in ({}, mapped)]
+swaps = [lab.explain(one, "goyal", **changes).details for one in shown for changes in ({}, mapped)]
 show(
     swap_rows(swaps, ["baseline", "with the map"] * len(shown)),
     f"Two queries, each explained without and with the weighted semantic map ({lab.about}).",
@@ -147,20 +149,19 @@ show(
 # Pictures can mislead, so we count. "WS" is the paper's name for the map.
 
 # %%
-results = lab.table("ablation", ["goyal", "goyal + WS"], cover=cover)
+results = lab.compare({"goyal": "goyal", "goyal + WS": ("goyal", mapped)})
 show_results(
     results,
     ["flip_rate", "near_kp", "same_kp", "edits", "pairs"],
-    f"The baseline without and with the map ({lab.about}). Published: CUB, ResNet-50.",
-    paper="ablation",
+    f"The baseline without and with the map ({lab.about}).",
 )
 
 # %% tags=["remove-input"]
-say(compare(results, "near_kp", "goyal", "goyal + WS"))
-say(compare(results, "flip_rate", "goyal", "goyal + WS"))
+say(contrast(results, "near_kp", "goyal", "goyal + WS"))
+say(contrast(results, "flip_rate", "goyal", "goyal + WS"))
 
 # %% [markdown]
-# The restriction has a price that the paper does not show: a search that has used up its allowed
+# The restriction has a risk that the paper does not show: a search that has used up its allowed
 # cells stops without a flip. That is why every table in this book has a column for it.
 #
 # ## How good must the mask be?
@@ -171,12 +172,14 @@ say(compare(results, "flip_rate", "goyal", "goyal + WS"))
 # masks appears if the data has them.
 
 # %%
-masks = lab.table("masks", quick=True, cover=cover, max_distractors=3)
+kinds = {"SAM, keypoint prompts": "sam", "SAM, no annotations": "sam-auto"}
+kinds |= {} if view.mask is None else {"true masks": "true"}
+rows = {name: ("wsae", {"mask": kind}) for name, kind in kinds.items()}
+masks = lab.compare(rows, quick=True, cover=cover, max_distractors=3)
 show_results(
     masks,
     ["flip_rate", "near_kp", "same_kp", "edits"],
     f"WSAE-Net with each kind of mask and 3 distractors ({lab.about_quick}).",
-    paper="masks",
 )
 
 # %% [markdown]
@@ -185,9 +188,14 @@ show_results(
 # %% tags=["remove-input"]
 larger = stored("masks")
 show_results(
-    larger, ["flip_rate", "near_kp", "same_kp", "edits"], "Stored results, shortlist of 64."
+    larger,
+    ["flip_rate", "near_kp", "same_kp", "edits"],
+    "Stored results, shortlist of 64.",
+    "masks",
 )
-say(compare(larger[larger["data"] == "toybirds"], "near_kp", "SAM, keypoint prompts", "true masks"))
+say(
+    contrast(larger[larger["data"] == "toybirds"], "near_kp", "SAM, keypoint prompts", "true masks")
+)
 
 # %% [markdown]
 # ## Where it fails
@@ -213,6 +221,10 @@ show(
     f"The least alike of {len(views)} pairs of masks; 1 is a perfect overlap ({lab.data.name}).",
 )
 
+# %% tags=["nbval-check-output", "remove-cell"]
+print("the map raises Near-KP:", results.near_kp_gain["goyal + WS"] > 0.1)
+print("and leaves few pairs:", results.pairs["goyal + WS"] < 2401 / 4)
+
 # %% [markdown]
 # ## What to take away
 #
@@ -227,7 +239,7 @@ show(
 # among the source's five?
 
 # %% tags=["solution"]
-for_target = maps.layer_cam(clf.head, cells, query.target)[0]
+for_target = wsae.layer_cam(clf, cells, query.target)[0]
 shared = set(for_target.topk(5).indices.tolist()) & set(attribution.topk(5).indices.tolist())
 say(f"{len(shared)} of 5. LayerCAM says where a class looks, not where two classes differ.")
 
@@ -235,6 +247,6 @@ say(f"{len(shared)} of 5. LayerCAM says where a class looks, not where two class
 # **2.** Break the method: count a cell only if the mask covers all of it.
 
 # %% tags=["solution"]
-strict = lab.swap(query, "goyal", **mapped | {"cover": 1.0})
+strict = lab.explain(query, "goyal", **mapped | {"cover": 1.0}).details
 outcome = "still flips" if strict.search.flipped else f"fails: {strict.search.reason}"
 say(f"{int(strict.allowed.sum())} pairs are left, and the search {outcome}.")

@@ -31,12 +31,11 @@ t = 0.5  # the share of the weight that the chosen cells must hold [0.01..1]
 
 # %% tags=["imports"]
 import seaborn as sns
-import torch
 from IPython.display import HTML
 
 from cfxlib.course.lab import Lab
 from cfxlib.course.showing import (
-    compare,
+    contrast,
     counted,
     curves,
     per_query,
@@ -46,33 +45,34 @@ from cfxlib.course.showing import (
     value,
 )
 from cfxlib.course.tables import stored
+from cfxlib.models.segmenter import Segmenter
 from cfxlib.plots.style import sheet, spotlight, styled_figure
 from cfxlib.plots.swaps import swap_player
-from cfxlib.swap import maps
-from cfxlib.swap.methods import object_cells
+from cfxlib.swap import wsae
 
 # %%
 lab = Lab(profile, data, seed, queries)
 clf, query = lab.clf, lab.examples[example]
 view = query.sample.view()
 cells = clf.features(view.image[None])
-on_bird, _ = object_cells([view], (7, 7), lab.settings("wsae"), clf.device)
-[semantic] = maps.weighted_semantic_map(maps.layer_cam(clf.head, cells, query.source), on_bird)
+mask = Segmenter(size=lab.profile.settings.get("sam_size", 224)).masks([view], clf.device)
+on_bird = wsae.on_grid(mask, (7, 7), needed=0).to(clf.device)
+[semantic] = wsae.weighted_semantic_map(wsae.layer_cam(clf, cells, query.source), on_bird)
 
 # %% tags=["remove-input"]
 kept = {
-    x: maps.editing_sequence(maps.cell_weights(semantic), x).cpu() for x in (1, 0.75, 0.5, 0.25)
+    x: wsae.editing_sequence(wsae.cell_weights(semantic), x).cpu() for x in (1, 0.75, 0.5, 0.25)
 }
 show(
     sheet(
-        [[spotlight(view.image, torch.isin(torch.arange(49), chosen)) for chosen in kept.values()]],
-        [f"t = {x}: {counted(len(chosen), 'cell')}" for x, chosen in kept.items()],
+        [[spotlight(view.image, chosen) for chosen in kept.values()]],
+        [f"t = {x}: {counted(int(chosen.sum()), 'cell')}" for x, chosen in kept.items()],
     ),
     f"The cells that may be edited as the threshold falls ({lab.about}, one query).",
 )
 
 # %% [markdown]
-# At $t = 1$ every cell of the map stays lit. As $t$ falls, the weakest go dark first, and what is
+# At $t = 1$ every cell of the map stays lit. As $t$ falls, the weakest fade first, and what is
 # left is the part of the bird that the classifier relied on most.
 #
 # ## The idea
@@ -102,14 +102,17 @@ for weight, cell in zip(weights, candidates[order], strict=True):
     sequence.append(int(cell))
     total += weight
 
-assert sequence == maps.editing_sequence(maps.cell_weights(semantic), t).tolist()
-print("first cell:", sequence[0], "- keeps under half:", 2 * len(sequence) < len(order))
+assert (
+    sorted(sequence)
+    == wsae.editing_sequence(wsae.cell_weights(semantic), t).nonzero()[:, 0].tolist()
+)
+print("the first cell of the sequence:", sequence[0])
 
 # %% [markdown]
 # Step through a search that may edit only those cells.
 
 # %%
-HTML(swap_player(lab.swap(query, "wsae", t=t), clf.classes))
+HTML(swap_player(lab.explain(query, "wsae", t=t).details, clf.classes))
 
 # %% [markdown]
 # ```{admonition} Two readings that we had to choose
@@ -133,9 +136,11 @@ HTML(swap_player(lab.swap(query, "wsae", t=t), clf.classes))
 # Its Figure 6 plots APD against the time of each search. We do the same for the baseline and for
 # the full method, which also has the distractors of the next chapter.
 
+# %%
+both = lab.compare(["goyal", "wsae"], t=t)
+
 # %% tags=["hide-input"]
-runs = {"goyal": lab.run("goyal"), "wsae": lab.run("wsae", t=t)}
-flipped = per_query(runs).query("flipped")
+flipped = per_query(both).query("flipped")
 figure = styled_figure(8, 3.2)
 ax = sns.scatterplot(
     flipped, x="apd", y="seconds", hue="method", style="method", ax=figure.subplots()
@@ -145,7 +150,7 @@ sns.move_legend(ax, "upper left", bbox_to_anchor=(1, 1))
 show(figure, f"Each dot is one exact search that flipped ({lab.about}, n = {lab.n} a method).")
 
 # %% tags=["remove-input"]
-base, full = (run.summary for run in runs.values())
+base, full = (run.summary for run in both.runs.values())
 say(
     f"Mean APD is {base['apd']:.2f} for the baseline and {full.get('apd', 0):.2f} for WSAE-Net. A "
     f"search scores {base['candidates']:,.0f} and {full['candidates']:,.0f} pairs on average."
@@ -162,11 +167,13 @@ say(
 # this book score only a *shortlist* of the allowed pairs (chapter 7 shows how), so read their cost
 # from the number of pairs allowed.
 
+# %%
+sweep = lab.compare({f"{x}": ("wsae", {"t": x, "u": 1.0}) for x in lab.shares}, quick=True)
+
 # %% tags=["hide-input"]
-sweep = lab.sweep("sweep_t")
 show(
     curves(sweep, ["flip_rate", "same_kp", "pairs"], "threshold t"),
-    f"The sweep over t, with 95% bands ({lab.about_quick}, n = {sweep['n'].iloc[0]}).",
+    f"The sweep over t, with 95% bands ({lab.about_quick}, n = {sweep.n.iloc[0]}).",
 )
 
 # %% [markdown]
@@ -193,7 +200,13 @@ say(
 # The paper's Table 5 reports fewer explanations, as two short lists seldom hold matching parts.
 
 # %%
-sides = lab.table("distractor_side", quick=True, t=t)
+rows = {
+    "all cells": ("wsae", {"distractor_mask": False}),
+    "mask": "wsae",
+    "weighted map": ("wsae", {"distractor_map": True}),
+    "map and sequence": ("wsae", {"distractor_sequence": True}),
+}
+sides = lab.compare(rows, quick=True, t=t)
 metrics = ["flip_rate", "near_kp", "same_kp", "probability", "edits", "pairs"]
 show_results(sides, metrics, f"Which distractor cells may be used ({lab.about_quick}).")
 
@@ -201,11 +214,15 @@ show_results(sides, metrics, f"Which distractor cells may be used ({lab.about_qu
 real = stored("distractor_side")
 metrics += ["candidates", "seconds"]
 show_results(real, metrics, "Table 5: 20 species of CUB, ResNet-50, shortlist.", "distractor_side")
-say(compare(real, "flip_rate", "mask", "map and sequence"))
-say(compare(real, "same_kp", "mask", "map and sequence"))
+say(contrast(real, "flip_rate", "mask", "map and sequence"))
+say(contrast(real, "same_kp", "mask", "map and sequence"))
 
 # %% [markdown]
 # So this failure does not show on our real birds. Twenty ranked distractors still offer enough.
+
+# %% tags=["nbval-check-output", "remove-cell"]
+print("half the weight halves the pairs:", sweep.pairs["0.5"] < 0.55 * sweep.pairs["1.0"])
+print("a small t loses flips:", sweep.flip_rate["0.1"] < sweep.flip_rate["1.0"])
 
 # %% [markdown]
 # ## What to take away
@@ -219,9 +236,9 @@ say(compare(real, "same_kp", "mask", "map and sequence"))
 # **1.** Multiply the map by 20 before the softmax. What happens to the sequence?
 
 # %% tags=["solution"]
-sharp = maps.editing_sequence(maps.cell_weights(20 * semantic), t)
+sharp = wsae.editing_sequence(wsae.cell_weights(20 * semantic), t)
 say(
-    f"It has {counted(len(sharp), 'cell')} in place of {len(sequence)}. "
+    f"It has {counted(int(sharp.sum()), 'cell')} in place of {len(sequence)}. "
     "The unstated scale acts as a second t."
 )
 
@@ -230,5 +247,5 @@ say(
 
 # %% tags=["solution"]
 tiny = float(weights[0]) / 2
-stuck = lab.swap(query, "wsae", t=tiny, selection=False, max_distractors=1)
-say(f"Any t under the top cell's weight will do. With t = {tiny:.2f}: {stuck.search.reason}.")
+stuck = lab.explain(query, "wsae", t=tiny, selection=False, max_distractors=1)
+say(f"Any t under the top cell's weight will do. With t = {tiny:.2f}: {stuck.reason}.")

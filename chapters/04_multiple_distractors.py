@@ -38,21 +38,21 @@ from torch.nn.functional import avg_pool2d, normalize
 
 import cfxlib
 from cfxlib.course.lab import Lab
-from cfxlib.course.showing import compare, curves, say, show, show_results
-from cfxlib.evaluation.tables import measure
+from cfxlib.course.showing import contrast, curves, say, show, show_results
 from cfxlib.course.tables import stored
 from cfxlib.models.parts import patch_features
 from cfxlib.plots.style import overlay, sheet
-from cfxlib.plots.swaps import swap_figure, swap_player
+from cfxlib.plots.swaps import swap_player
 
 # %%
 lab = Lab(profile, data, seed, queries)
 clf, query = lab.clf, lab.examples[example]
-made = lab.swap(query, "wsae", u=u, weight=weight)
+result = lab.explain(query, "wsae", u=u, weight=weight)
+made = result.details
 
 # %% tags=["remove-input"]
 show(
-    swap_figure(made, clf.classes),
+    result.figure(),
     f"WSAE-Net, choosing among {len(made.distractors)} distractors ({lab.about}, one query).",
 )
 
@@ -83,13 +83,14 @@ show(
 # $$ (total)
 
 # %% tags=["nbval-check-output"]
-images = [view.image for view in (made.query, *made.distractors)]
+images = [made.query, *made.distractors]
 patches, _ = patch_features(images, clf.device)  # (photos, 384, 14, 14)
 unit = normalize(avg_pool2d(patches, 2), dim=1).flatten(2).mT  # (photos, 49, 384)
 cosine = unit[0] @ unit[1:].flatten(0, 1).T  # (49, 49 x distractors)
 similarity = (cosine / 0.1).log_softmax(1)
 
-so_far = lab.swap(query, "wsae", similarity="none", max_edits=1, shortlist=1).allowed.to(clf.device)
+unfiltered = lab.explain(query, "wsae", similarity="none", max_edits=1, shortlist=1)
+so_far = unfiltered.details.allowed.to(clf.device)
 cut = cosine[so_far].topk(max(1, round(u * int(so_far.sum())))).values[-1]
 allowed = so_far & (cosine >= cut)
 
@@ -129,13 +130,16 @@ HTML(swap_player(made, clf.classes))
 #
 # More distractors mean more poses to choose from, and proportionally more pairs.
 
+# %%
+rows = {f"{n}": ("wsae", {"max_distractors": n}) for n in (1, 5, 20)}
+counts = lab.compare(rows, quick=True, u=u, weight=weight)
+
 # %% tags=["hide-input"]
-counts = lab.table("distractors", quick=True, u=u, weight=weight)
 show(
     curves(counts, ["flip_rate", "same_kp", "edits"], "distractors"),
-    f"WSAE-Net with more distractors, with 95% bands ({lab.about_quick}, n = {counts['n'][0]}).",
+    f"WSAE-Net with more distractors, with 95% bands ({lab.about_quick}, n = {counts.n['1']}).",
 )
-say("Compare 1 distractor with 20. " + compare(counts, "flip_rate", "1", "20"))
+say("Compare 1 distractor with 20. " + contrast(counts, "flip_rate", "1", "20"))
 
 # %% [markdown]
 # ## What each ingredient does
@@ -144,9 +148,13 @@ say("Compare 1 distractor with 20. " + compare(counts, "flip_rate", "1", "20"))
 # off. We take "off" to mean no similarity term or filter, and no cut of the sequence.
 
 # %%
-losses = lab.table(
-    "losses", ["neither", "similarity", "selection", "both"], True, u=u, weight=weight
-)
+rows = {
+    "neither": ("wsae", {"similarity": "none", "sequence": False}),
+    "similarity": ("wsae", {"sequence": False}),
+    "selection": ("wsae", {"similarity": "none"}),
+    "both": "wsae",
+}
+losses = lab.compare(rows, quick=True, u=u, weight=weight)
 metrics = ["flip_rate", "near_kp", "same_kp", "edits", "apd", "pairs"]
 show_results(losses, metrics, f"The two ingredients ({lab.about_quick}).")
 
@@ -154,10 +162,10 @@ show_results(losses, metrics, f"The two ingredients ({lab.about_quick}).")
 real = stored("losses")
 metrics += ["candidates", "seconds"]
 show_results(real, metrics, "Table 4: 20 species of CUB, ResNet-50, shortlist.", "losses")
-say(compare(real, "same_kp", "neither", "similarity"))
+say(contrast(real, "same_kp", "neither", "similarity"))
 say(
     "The paper also credits the selection function with fewer edits and a higher Near-KP. "
-    + compare(real, "near_kp", "similarity", "both")
+    + contrast(real, "near_kp", "similarity", "both")
 )
 
 # %% [markdown]
@@ -165,15 +173,18 @@ say(
 #
 # Table 7 and Figure 7a vary $u$ with the sequence switched off ($t = 1$).
 
+# %%
+rows = {f"{x}": ("wsae", {"u": x, "t": 1.0}) for x in lab.shares}
+sweep = lab.compare(rows, quick=True, weight=weight)
+
 # %% tags=["hide-input"]
-sweep = lab.sweep("sweep_u", weight=weight)
 show(
     curves(sweep, ["same_kp", "edits", "pairs"], "share u of the pairs kept"),
     f"The sweep over u, with 95% bands ({lab.about_quick}, n = {sweep['n'].iloc[0]}).",
 )
 
 # %% [markdown]
-# The pairs are proportional to $u$, so the filter's saving is certain. For its effect on quality
+# The pairs are proportional to $u$, and an exact search scores them all. For the effect on quality
 # these bands are too wide, and we turn to the stored sweep on real birds.
 
 # %% tags=["remove-input"]
@@ -181,8 +192,8 @@ real = stored("sweep_u")
 metrics = ["flip_rate", "same_kp", "edits", "pairs", "candidates", "seconds"]
 show_results(real, metrics, "Table 7 for u: 20 species of CUB, ResNet-50, shortlist.", "sweep_u")
 say(
-    "In the paper Same-KP falls as u does. On our birds it hardly moves, and edits grow a little. "
-    + compare(real, "same_kp", "1.0", "0.1")
+    "The paper reports that Same-KP falls as u does. On our birds: "
+    + contrast(real, "same_kp", "1.0", "0.1")
 )
 
 # %% [markdown]
@@ -193,12 +204,15 @@ say(
 # explanation grows longer.
 
 # %%
-options = {"n": max(2, lab.n // 2), "shortlist": lab.profile.shortlist}
-pull = measure({f"weight {x}": lab.run("vandenhende", weight=x, **options) for x in (0.1, 2.0)})
+pull = lab.compare({f"weight {x}": ("vandenhende", {"weight": x}) for x in (0.1, 2.0)}, quick=True)
 show_results(
     pull, ["flip_rate", "near_kp", "edits"], f"Vandenhende's method, no mask ({lab.about_quick})."
 )
-say(compare(pull, "edits", "weight 0.1", "weight 2.0"))
+say(contrast(pull, "edits", "weight 0.1", "weight 2.0"))
+
+# %% tags=["nbval-check-output", "remove-cell"]
+print("similarity raises Same-KP:", losses.same_kp["similarity"] > losses.same_kp["neither"])
+print("and too much of it costs edits:", pull.edits_gain["weight 2.0"] > 0)
 
 # %% [markdown]
 # ## What to take away
@@ -214,14 +228,14 @@ say(compare(pull, "edits", "weight 0.1", "weight 2.0"))
 # Vandenhende et al. Try that reading with `similarity="own"`.
 
 # %% tags=["solution"]
-both = measure({kind: lab.run("wsae", similarity=kind, **options) for kind in ("dino", "own")})
-say(compare(both, "same_kp", "dino", "own") + " " + compare(both, "edits", "dino", "own"))
+both = lab.compare({kind: ("wsae", {"similarity": kind}) for kind in ("dino", "own")}, quick=True)
+say(contrast(both, "same_kp", "dino", "own") + " " + contrast(both, "edits", "dino", "own"))
 
 # %% [markdown]
 # **2.** Break the method: keep only the most similar 1% of the pairs.
 
 # %% tags=["solution"]
-narrow = lab.swap(query, "wsae", u=0.01)
+narrow = lab.explain(query, "wsae", u=0.01).details
 rows = int(narrow.allowed.any(1).sum())
 outcome = "still flips" if narrow.search.flipped else f"fails: {narrow.search.reason}"
 say(f"The {int(narrow.allowed.sum())} pairs left share {rows} query cells. The search {outcome}.")

@@ -33,25 +33,27 @@ import seaborn as sns
 import torch
 
 from cfxlib.course.lab import Lab
-from cfxlib.course.showing import compare, per_query, say, show, show_results, show_table, value
+from cfxlib.course.showing import contrast, per_query, say, show, show_results, show_table, value
 from cfxlib.course.tables import stored
-from cfxlib.evaluation.tables import wide
 from cfxlib.evaluation.metrics import keypoint_scores, parts_in
 from cfxlib.evaluation.protocol import confusion, make_queries
 from cfxlib.evaluation.realism import fid, inception_features
+from cfxlib.evaluation.tables import published, wide
 from cfxlib.plots.style import styled_figure
 from cfxlib.plots.swaps import swap_rows
 
 # %%
 lab = Lab(profile, data, seed, queries)
-made = [lab.swap(lab.examples[0], method) for method in ("goyal", "wsae")]
+query = lab.examples[0]
+made = [lab.explain(query, method).details for method in ("goyal", "wsae")]
+view, donors = query.sample.view(), [sample.view() for sample in query.distractors(20)]
 
 # %% tags=["remove-input"]
 figure = swap_rows(made, ["goyal", "wsae"])
 for column, one in enumerate(made):
-    views = (one.query, one.distractors[one.search.edits[0].distractor])
-    for ax, view in zip(figure.axes[column::2], views, strict=True):
-        ax.scatter(*view.keypoints[:, :2].T, s=14, c="white", edgecolors="black")
+    views = (view, donors[one.search.edits[0].distractor])
+    for ax, shown in zip(figure.axes[column::2], views, strict=True):
+        ax.scatter(*shown.keypoints[:, :2].T, s=14, c="white", edgecolors="black")
 show(figure, f"Edits are scored by the keypoints (dots) inside their frames ({lab.about}).")
 
 # %% [markdown]
@@ -67,8 +69,8 @@ show(figure, f"Edits are scored by the keypoints (dots) inside their frames ({la
 # | edits | the mean number of edits, over the queries that flipped | ↓ |
 # | confidence | the target's mean probability on the counterfactuals | ↑ |
 # | L1 | the mean change of a pixel value, on a scale from 0 to 1 | ↓ |
-# | FID, KID | how far the counterfactuals are from real photos, in a third network's features | ↓ |
-# | sFID | FID between one half's counterfactuals and the *other* half's originals | ↓ |
+# | FID | how far the counterfactuals are from their originals, in a third network's features | ↓ |
+# | sFID, KID | such distances from one half's counterfactuals to the *other* half's photos | ↓ |
 # | judge agrees | the share of attempts in which a second classifier sees the target too | ↑ |
 #
 # Near-KP and Same-KP pool all the edits of the queries that flipped. The "first edit" columns take
@@ -76,9 +78,8 @@ show(figure, f"Edits are scored by the keypoints (dots) inside their frames ({la
 # its baselines' numbers come from code that gives halves, and so do ours.
 
 # %% tags=["nbval-check-output"]
-one = made[1]
-edit = one.search.edits[0]
-sides = [(one.query, edit.query_cell), (one.distractors[edit.distractor], edit.distractor_cell)]
+edit = made[1].search.edits[0]
+sides = [(view, edit.query_cell), (donors[edit.distractor], edit.distractor_cell)]
 held = [
     {int(part) for x, y, part in view.keypoints if y // 32 * 7 + x // 32 == cell}
     for view, cell in sides
@@ -89,6 +90,8 @@ assert scores == keypoint_scores(*(parts_in(view, cell, (7, 7)) for view, cell i
 print([sorted(lab.data.parts[part] for part in parts) for parts in held], scores)
 
 # %% [markdown]
+# Brackets hold 95% intervals: Wilson's for a rate, and a bootstrap of whole queries for the rest.
+#
 # ## The protocol, and Table 1
 #
 # Queries and distractors are test photos that the model gets right. A query's target is the class
@@ -121,7 +124,12 @@ show_table(pd.DataFrame(overview, columns=columns), "Data and classifiers: WSAE-
 # appears only for data with attributes. `partswap` is the next chapter's.
 
 # %%
-table = pd.concat(lab.table("methods", model=m, data=d) for d in lab.datasets for m in lab.models)
+tables = []
+for one_set in lab.datasets:
+    methods = ["goyal", "vandenhende", "scout", "dervakos", "wsae", "partswap"]
+    methods = [m for m in methods if m != "dervakos" or one_set.test[0].attributes]
+    tables += [lab.compare(methods, model=name, data=one_set) for name in lab.models]
+table = pd.concat(one.lines for one in tables)
 metrics = ["flip_rate", "single_near_kp", "single_same_kp", "near_kp", "same_kp", "edits"]
 show_results(table, metrics, f"This run ({', '.join(d.name for d in lab.datasets)}).")
 
@@ -135,11 +143,14 @@ show_results(table, metrics, f"This run ({', '.join(d.name for d in lab.datasets
 birds = stored("methods", data="CUB, 20 species")
 show_results(birds, [*metrics, "seconds"], "Table 2 on 20 species of CUB.", paper="methods")
 resnet = birds[birds["model"] == "resnet50"]
-say("Take ResNet-50. " + compare(resnet, "same_kp", "goyal", "wsae"))
-say(compare(resnet, "near_kp", "vandenhende", "wsae"))
-say(compare(resnet, "same_kp", "vandenhende", "wsae"))
+say("Take ResNet-50. " + contrast(resnet, "same_kp", "goyal", "wsae"))
+say(contrast(resnet, "near_kp", "vandenhende", "wsae"))
+say(contrast(resnet, "same_kp", "vandenhende", "wsae"))
 ratio = value(resnet, "vandenhende", "seconds") / value(resnet, "wsae", "seconds")
 say(f"An exact WSAE-Net search is {ratio:.0f} times faster than Vandenhende's.")
+
+# %% [markdown]
+# The paper's second data set is Stanford Dogs, of which we have only an annotated sample.
 
 # %% tags=["remove-input"]
 show_results(
@@ -154,7 +165,7 @@ show_results(
 # The paper's Figure 5 looks at single queries: how sure the model ends up, and how long it took.
 
 # %% tags=["hide-input"]
-records = per_query({name: lab.run(name) for name in ("goyal", "vandenhende", "wsae")})
+records = per_query(tables[0]).query("method in ['goyal', 'vandenhende', 'wsae']")
 figure = styled_figure(9, 3)
 left, right = figure.subplots(1, 2)
 flips = records.query("flipped")
@@ -175,15 +186,22 @@ say(
 # "WS" is the weighted semantic map of chapter 2, and "AES" the sequence of chapter 3.
 
 # %%
+added = {
+    "": {},
+    " + WS without mask + AES": {"weighted_map": True, "sequence": True},
+    " + WS": {"mask": "sam", "weighted_map": True},
+    " + WS + AES": {"mask": "sam", "weighted_map": True, "sequence": True},
+}
+rows = {m + name: (m, parts) for m in ("goyal", "vandenhende") for name, parts in added.items()}
 metrics = ["flip_rate", "near_kp", "same_kp", "edits", "pairs"]
-show_results(lab.table("ablation", quick=True), metrics, f"This run ({lab.about_quick}).")
+show_results(lab.compare(rows, quick=True), metrics, f"This run ({lab.about_quick}).")
 
 # %% tags=["remove-input"]
 ablation = stored("ablation")
 metrics += ["candidates", "seconds"]
 show_results(ablation, metrics, "Table 3: 20 species of CUB, ResNet-50, shortlist.", "ablation")
-say(compare(ablation, "near_kp", "vandenhende", "vandenhende + WS + AES"))
-say(compare(ablation, "flip_rate", "goyal", "goyal + WS + AES"))
+say(contrast(ablation, "near_kp", "vandenhende", "vandenhende + WS + AES"))
+say(contrast(ablation, "flip_rate", "goyal", "goyal + WS + AES"))
 
 # %% [markdown]
 # ## CoLa-DCE's Table 1: which target?
@@ -194,17 +212,19 @@ say(compare(ablation, "flip_rate", "goyal", "goyal + WS + AES"))
 
 # %%
 painting = Lab(profile, data, seed, queries, family="diffusion")
-targets = pd.concat(painting.table("targets", model=name) for name in painting.models)
+rows = {f"ldce, {k}": ("ldce", {"targets": k}) for k in ("wordnet", "activation", "attribution")}
+rows["cola-dce, attribution"] = ("cola-dce", {"targets": "attribution"})
+targets = pd.concat(painting.compare(rows, model=name).lines for name in painting.models)
 metrics = ["flip_rate", "confidence", "judge_rate", "l1", "fid", "sfid", "kid"]
 show_results(targets, metrics, f"This run ({painting.data.name}).")
 
 # %% tags=["remove-input"]
 larger = stored("targets")
 show_results(larger, metrics, "Stored results, by data and classifier.")
-published = stored("published", table="targets").assign(low=None, high=None, n="1,000")
-show_table(wide(published, metrics), "Published: ImageNet, VGG-16 with batch norm.")
+theirs = published("targets").assign(n="1,000")
+show_table(wide(theirs, metrics), "Published: ImageNet, VGG-16 with batch norm.")
 on_birds = larger[larger["data"] != "toybirds"]
-say("Take the real birds. " + compare(on_birds, "flip_rate", "ldce, wordnet", "ldce, attribution"))
+say("Take the real birds. " + contrast(on_birds, "flip_rate", "ldce, wordnet", "ldce, attribution"))
 
 # %% [markdown]
 # Its Figure 3b puts every setting on one plane: realism against success. The best corner is the
@@ -234,7 +254,7 @@ show(figure, "FID against flip ratio for the stored results above, whose table g
 # %% tags=["remove-input"]
 masks = stored("masks", data="CUB, 20 species")
 show_results(masks, ["flip_rate", "near_kp", "same_kp"], "20 species of CUB, ResNet-50, shortlist.")
-say(compare(masks, "near_kp", "SAM, keypoint prompts", "SAM, no annotations"))
+say(contrast(masks, "near_kp", "SAM, keypoint prompts", "SAM, no annotations"))
 
 # %% [markdown]
 # ### Mean edits, when failures are dropped
@@ -243,13 +263,13 @@ say(compare(masks, "near_kp", "SAM, keypoint prompts", "SAM, no annotations"))
 # method can improve its score by giving up.
 
 # %%
-runs = {f"stop after {n}": lab.run("goyal", max_edits=n, shortlist=64) for n in (49, 2, 1)}
-for name, run in runs.items():
-    summary = run.summary
-    print(f"{name}: {summary['flip_rate']:.0%} flipped, {summary.get('edits', 0):.1f} edits")
+rows = {f"stop after {n}": ("goyal", {"max_edits": n}) for n in (49, 2, 1)}
+quitting = lab.compare(rows, shortlist=64)
+show_results(quitting, ["flip_rate", "edits"], f"Goyal's search with a limit ({lab.about}).")
 
 # %% [markdown]
-# These are the same searches, cut short. The last is no better a method than the first.
+# These are the same searches, cut short. The last is no better a method than the first, which is
+# why a metric that counts only flipped queries shows its own n.
 #
 # ### FID, when the sample is small
 #
@@ -271,6 +291,11 @@ say(
     "with no edit at all. Compare FIDs only at the same n. Ours also use timm's Inception-v3, not "
     "the standard FID weights."
 )
+
+# %% tags=["nbval-check-output", "remove-cell"]
+first = tables[0]
+print("wsae beats goyal on both:", first.near_kp_gain["wsae"] > 0, first.same_kp_gain["wsae"] > 0)
+print("giving up looks better:", quitting.edits["stop after 1"] < quitting.edits["stop after 49"])
 
 # %% [markdown]
 # ## What to take away

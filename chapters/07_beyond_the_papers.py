@@ -11,7 +11,7 @@
 #
 # WSAE-Net needs keypoints and a segmenter, and most of its edits still pair unlike parts. LDCE
 # needs hundreds of steps. Neither paper can say whether an explanation is *right*. **Can we do
-# better on all three counts?** This chapter builds the library's defaults, and ends by using them
+# better on all three counts?** This chapter builds two methods of our own, and ends by using a swap
 # to catch a classifier that cheats.
 #
 # ```{admonition} Goals
@@ -32,6 +32,7 @@ tag_size = 56  # the width of the planted tag, in pixels [10..60]
 
 # %% tags=["imports"]
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pandas as pd
 import seaborn as sns
@@ -42,20 +43,21 @@ from torch.nn.functional import avg_pool2d, normalize
 
 import cfxlib
 from cfxlib.course.lab import Lab
-from cfxlib.course.showing import compare, counted, say, show, show_results, value
+from cfxlib.course.showing import contrast, counted, say, show, show_results, value
 from cfxlib.course.tables import stored
 from cfxlib.data.dataset import Sample
 from cfxlib.models.parts import objectness, patch_features
 from cfxlib.plots.style import overlay, sheet, styled_figure
-from cfxlib.plots.swaps import swap_figure, swap_player
+from cfxlib.plots.swaps import swap_player
 
 # %%
 lab = Lab(profile, data, seed, queries)
 clf, query = lab.clf, lab.examples[example]
-made = lab.swap(query, "partswap")
+result = lab.explain(query, "partswap")
+made = result.details
 
 # %% tags=["remove-input"]
-show(swap_figure(made, clf.classes), f"partswap, which reads no annotation ({lab.about}).")
+show(result.figure(), f"partswap, which reads no annotation ({lab.about}).")
 
 # %% [markdown]
 # This explanation was found from the photos alone: no keypoints, no masks and no segmenter.
@@ -78,7 +80,7 @@ show(swap_figure(made, clf.classes), f"partswap, which reads no annotation ({lab
 # DINOv2's attention, its *salience*. An edit that finishes the flip earns a little more.
 
 # %% tags=["nbval-check-output"]
-s, images = lab.settings("partswap"), [view.image for view in (made.query, *made.distractors)]
+s, images = SimpleNamespace(**result.settings), [made.query, *made.distractors]
 patches, attention = patch_features(images, clf.device, side=21)  # (photos, 384, 21, 21)
 unit, o = normalize(patches.flatten(2), dim=1), objectness(patches, attention).flatten(1)
 c = unit[0].T @ unit[1:] / s.temperature  # (distractors, 441, 441)
@@ -139,8 +141,8 @@ show(figure, f"The top left is best (20 species of CUB, ResNet-50, n = {birds['n
 # %% tags=["remove-input"]
 metrics = ["flip_rate", "near_kp", "same_kp", "edits"]
 show_results(ablation, metrics, "partswap with one thing changed (20 species of CUB, ResNet-50).")
-say(compare(birds, "same_kp", "wsae", "partswap"))
-say(compare(ablation, "same_kp", "partswap", "cosine in place of matches"))
+say("In the figure: " + contrast(birds, "same_kp", "wsae", "partswap"))
+say("In the table: " + contrast(ablation, "same_kp", "partswap", "cosine in place of matches"))
 
 # %% [markdown]
 # The mutual matches do the work. If salience and the reward for finishing help, it is by too
@@ -200,7 +202,7 @@ for name, lines in samplers.groupby("data"):
     ratio = value(lines, "paper", "seconds") / value(lines, "fast", "seconds")
     say(
         f"On {name} it is {ratio:.0f} times faster. "
-        + compare(lines, "judge_rate", "paper", "fast")
+        + contrast(lines, "judge_rate", "paper", "fast")
     )
 
 # %% [markdown]
@@ -210,7 +212,7 @@ for name, lines in samplers.groupby("data"):
 
 # %% tags=["remove-input"]
 rows = ("ldce", "ldce, no focus or lean")
-say("Take the toybirds. " + compare(stored("painting", data="toybirds"), "judge_rate", *rows))
+say("Take the toybirds. " + contrast(stored("painting", data="toybirds"), "judge_rate", *rows))
 
 # %% [markdown]
 # ## Against the truth
@@ -218,8 +220,10 @@ say("Take the toybirds. " + compare(stored("painting", data="toybirds"), "judge_
 # For a real bird nobody knows the right counterfactual. A toybird can simply be drawn again as the
 # other species, in the same pose. This section and the next use toybirds in every profile.
 
-# %% tags=["hide-input"]
+# %%
 toy, toy_painting = Lab("demo", "", seed, queries), Lab("demo", "", seed, queries, "diffusion")
+
+# %% tags=["hide-input"]
 bird, other = toy.examples[example].sample, toy.examples[example].target
 now, then = bird.view().image, bird.as_species(other).view().image
 show(
@@ -239,11 +243,14 @@ show(
 # truly differ, and the share of those parts that changed visibly. For swaps we also ask what no
 # swap paper reports: if the *pixels* are pasted, not the cells, does the whole network flip?
 
+# %%
+swaps = toy.compare(["goyal", "partswap"])
+paintings = toy_painting.compare(["ldce", "cola-dce", "quickpaint"])
+
 # %% tags=["hide-input"]
-swaps = toy.table("methods", ["goyal", "partswap"])
 metrics = ["flip_rate", "truth_share", "truth_found", "pixel_flip_rate"]
 show_results(
-    pd.concat([swaps, toy_painting.table("painting", ["ldce", "cola-dce"])]),
+    pd.concat([swaps.lines, paintings.lines]),
     metrics,
     "This run (toybirds).",
 )
@@ -316,6 +323,10 @@ say(
     f"after. A direct test agrees: the tag alone made {before[2]:.0%} of the Azure Jays pass for "
     f"Scarlet before, and {after[2]:.0%} after."
 )
+
+# %% tags=["nbval-check-output", "remove-cell"]
+print("partswap pairs like parts:", swaps.same_kp_gain["partswap"] > 0.2)
+print("the tag is caught, and mended:", before[1] > 0.3, after[1] < before[1] / 2)
 
 # %% [markdown]
 # ## What to take away

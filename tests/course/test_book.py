@@ -53,13 +53,21 @@ def test_every_page_works_offline_at_phone_width(book, page):
         assert path.exists() and (not link.fragment or unquote(link.fragment) in anchors[path]), (
             link
         )
-    assert sum(link.endswith(".ipynb") for link in links) == 8
+    assert sum(link.endswith(".ipynb") for link in links) == 9
 
 
 def test_search_finds_a_term(book, page):
     page.goto((book / "search.html").as_uri() + "?q=consensus")
     page.wait_for_selector("#search-results a[href*='05_cola_dce']")
     assert page.locator("#search-results li").count() >= 2
+
+
+def test_the_slider_wipes_from_the_photo_to_the_graft(book, page):
+    page.goto((book / "chapters/08_graft.html").as_uri())
+    slider, after = page.locator(".cfx-slider input").first, page.locator(".cfx-slider img").nth(1)
+    for key, hidden in {"Home": "0%", "End": "100%"}.items():
+        slider.press(key)
+        assert after.evaluate("image => image.style.clipPath").endswith(f" {hidden})")
 
 
 @pytest.mark.parametrize("chapter", ["01_baseline", "05_cola_dce"])

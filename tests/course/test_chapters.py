@@ -53,7 +53,8 @@ def test_nbval_checks_the_chapters_own_code(chapter):
     assert [cell.source for cell in expected.cells] == [
         c.source for c in checked_cells(chapter.notebook())
     ]
-    assert any(cell.outputs for cell in expected.cells)
+    conclusion = expected.cells[-1].outputs[0].text
+    assert "True" in conclusion and "False" not in conclusion
 
 
 @each_chapter
@@ -74,7 +75,7 @@ def test_every_parameter_is_explained_and_read(chapter):
         (["3", "-p", "exampel", "1"], "Did you mean: example"),
         (["3", "-p", "t", "1.5"], "t must be a number from 0.01 to 1"),
         (["3", "-p", "seed", "0.5"], "seed must be a whole number"),
-        (["8", "-p", "method", "ldce"], "method must be partswap or"),
+        (["9", "-p", "method", "ldce"], "method must be graft or"),
         (["1", "--data", "gone"], "does not exist"),
     ],
 )
@@ -86,13 +87,13 @@ def test_bad_parameters_are_refused_before_starting(capsys, arguments, message):
 def test_a_rerun_in_a_fresh_course_shows_its_values(tmp_path, monkeypatch, capsys):
     assert main(["init", str(tmp_path)]) == 0 and main(["init", str(tmp_path)]) == 1
     monkeypatch.chdir(tmp_path)
-    (path := tmp_path / "chapters/09_tiny.py").write_text(TINY)
+    (path := tmp_path / "chapters/10_tiny.py").write_text(TINY)
     assert main(["run", "tiny", "-p", "size", "7", "--out", "mine"]) == 0
     assert "how large, where a = b" in capsys.readouterr().out
-    notebook = nbformat.read("mine/09_tiny.ipynb", 4)
+    notebook = nbformat.read("mine/10_tiny.ipynb", 4)
     assert notebook.metadata.papermill.parameters["size"] == 7
     assert (
-        "square: 49" in Path("mine/09_tiny.html").read_text() and not Path("_build/html").exists()
+        "square: 49" in Path("mine/10_tiny.html").read_text() and not Path("_build/html").exists()
     )
     assert main(["run", "tiny", "--out", "mine"]) == 1
 
@@ -114,12 +115,15 @@ def test_chapters_share_a_run_until_its_settings_or_data_change(
         swatch(f"photos/blue/{number}.png", (130, 0, 140))
 
     def written(**changes):
-        run = Lab(data=str(tmp_path / "photos")).run("goyal", n=1, shortlist=1, **changes)
-        return run.log.stat().st_mtime_ns
+        table = Lab(data=str(tmp_path / "photos")).compare(
+            ["goyal"], limit=4, shortlist=1, **changes
+        )
+        return table.runs["goyal"].log.stat().st_mtime_ns
 
     first = written()
     assert first == written() == written(max_edits=0) != written(max_edits=1)
-    swatch("photos/red/0.png", "red")
+    for number in range(4):
+        swatch(f"photos/red/{number}.png", (150, 0, 130))
     assert written() != first
 
 
@@ -137,6 +141,8 @@ def test_the_wheel_holds_the_course_and_the_models(tmp_path):
     assert {
         "cfxlib/course/files/chapters/01_baseline.py",
         "cfxlib/diffusion/hypernyms.txt",
+        "cfxlib/evaluation/published.csv",
+        "cfxlib/__init__.pyi",
     } <= sizes.keys()
     assert 1e6 < sum(size for name, size in sizes.items() if name.endswith("safetensors")) < 15e6
 

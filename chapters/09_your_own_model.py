@@ -14,13 +14,13 @@
 # explanations. Run it on your own folder with
 #
 # ```sh
-# cfx run 8 -p folder ~/photos/dogs
+# cfx run 9 -p folder ~/photos/dogs
 # ```
 #
 # ```{admonition} Goals
 # - Fit a classifier to a folder for each class, in seconds.
 # - Explain a mistake, and a whole pair of classes.
-# - Bring any PyTorch module, with its own preprocessing.
+# - Bring any PyTorch module with its own transform, and a method of your own.
 #
 # About 10 minutes to read, and under a minute to run in the `demo` profile.
 # ```
@@ -30,7 +30,7 @@ profile = "demo"  # whose photos stand in when you give no folder [demo|photos|p
 data = ""  # the profile's data folder; empty draws or downloads it
 folder = ""  # your photos, in a folder for each class
 model = "resnet18"  # the pretrained network to start from: any timm name
-method = "partswap"  # the swap method [partswap|wsae|vandenhende|goyal]
+method = "graft"  # how to explain [graft|partswap|wsae|vandenhende|goyal]
 
 # %% [markdown]
 # ## A folder for each class
@@ -44,10 +44,11 @@ from pathlib import Path
 
 import seaborn as sns
 import torch
+from torchvision import transforms
 
 import cfxlib
 from cfxlib.course.lab import Lab
-from cfxlib.course.showing import say, show
+from cfxlib.course.showing import say, show, show_results
 from cfxlib.evaluation.protocol import confusion
 from cfxlib.models.predicting import predict
 from cfxlib.plots.style import sheet, styled_figure
@@ -62,7 +63,7 @@ if not folder:
         sample.load().photo.save(name)
 
 photos = cfxlib.load_dataset(root)
-print(len(photos.train), "photos to fit on and", len(photos.test), "to test:", photos.classes)
+print(photos)
 
 # %%
 firsts = list({sample.label: sample for sample in photos.train}.values())[:6]
@@ -82,7 +83,7 @@ show(
 # %% tags=["nbval-check-output"]
 clf = cfxlib.fit_head(cfxlib.load_classifier(model), photos)
 counts = confusion(clf, photos)
-print(clf, "- better than chance:", bool(counts.trace() > counts.sum() / len(counts)))
+print(clf)
 
 # %% tags=["hide-input"]
 figure = styled_figure(4 + len(counts) / 2, 2.5 + len(counts) / 2)
@@ -109,7 +110,7 @@ truths = torch.tensor([sample.label for sample in photos.test])
 hardest = photos.test[int(beliefs[range(len(truths)), truths].argmin())]
 result = cfxlib.explain(clf, hardest.path, data=photos, method=method)
 show(result.figure(), f"The hardest of {len(truths)} test photos: {hardest.name}.")
-say(" ".join([repr(result), *result.notes]))
+say(" ".join([result.outcome, *result.about, *result.notes]))
 
 # %% [markdown]
 # ## Explain a pair of classes
@@ -140,10 +141,9 @@ assert torch.allclose(again(image), clf(image), atol=1e-4)
 # %% [markdown]
 # ## Bring your own network
 #
-# Any `torch.nn.Module` from images to class scores will do. Name the layer whose output is the grid
-# of cells, and give the preprocessing that you trained with. The library works on a copy, so your
-# module keeps its mode, device, gradients and hooks. This one has a 6 × 6 grid and a shortcut of
-# the harmless kind, a skip connection.
+# Any `torch.nn.Module` from images to class scores will do, with the transform that you validate it
+# with. The library runs that transform as it is, and works on a copy of the module, so yours keeps
+# its mode, device, gradients and hooks. This one ends in a softmax, and has a skip connection.
 
 
 # %% tags=["nbval-check-output"]
@@ -156,24 +156,50 @@ class Mine(torch.nn.Module):
 
     def forward(self, images):
         grid = self.patches(images).relu()
-        return self.classify((grid + self.mix(grid).relu()).amax((2, 3)))
+        return self.classify((grid + self.mix(grid).relu()).amax((2, 3))).softmax(1)
 
 
 torch.manual_seed(0)
 network = Mine()
-options = {"geometry": cfxlib.Geometry(resize=110, crop=96), "mean": [0.5] * 3, "std": [0.25] * 3}
-mine = cfxlib.load_classifier(network, split="patches", classes=photos.classes, **options)
-print(mine, "- cells:", tuple(mine.features(hardest.view(mine.geometry).image[None]).shape))
+steps = [transforms.Resize((96, 96)), transforms.ToTensor(), transforms.Normalize(0.5, 0.25)]
+validation = transforms.Compose(steps)
+mine = cfxlib.load_classifier(network, transform=validation, classes=photos.classes)
+
+photo = hardest.load().photo
+theirs = network(validation(photo)[None])
+assert torch.allclose(mine(mine.geometry.image(photo)[None]).softmax(1).cpu(), theirs, atol=1e-4)
+print(mine.preprocessing)
 
 # %% [markdown]
 # For a timm or torchvision architecture, its name and your checkpoint are enough. A checkpoint is
-# read as tensors only, and never run as code.
+# read as tensors only, and never run as code. Its last layer is never fitted again. On the command
+# line, `--size`, `--crop`, `--mean` and `--std` give your preprocessing.
 #
 # ```python
 # cfxlib.load_classifier("convnext_tiny", checkpoint="best.pt", classes=["cat", "dog"])
 # cfxlib.load_classifier("torchvision/efficientnet_b0", checkpoint="best.pt", classes=names)
 # ```
 #
+# ## Bring your own method
+#
+# A method is a function from the classifier, the photo, its distractors and the target to a
+# picture. This one fades to a distractor until the class flips. The library checks the saved
+# picture itself, so a method cannot claim a flip that is not there.
+
+
+# %%
+def fade(clf, photo, distractors, target):
+    steps = torch.stack([photo.lerp(distractors[0], share) for share in torch.linspace(0, 1, 9)])
+    is_flipped = clf(steps).argmax(1) == target
+    return steps[int(is_flipped.int().argmax())]
+
+
+table = cfxlib.compare(photos, [fade, "graft"], clf, limit=4, judge=False, out=lab.runs)
+show_results(
+    table, ["flip_rate", "area", "l1"], "A double exposure flips too, but points at nothing."
+)
+
+# %% [markdown]
 # ## Where it fails
 #
 # A swap is only meaningful if *all* of the network's answer passes through the cells. The library
@@ -181,13 +207,14 @@ print(mine, "- cells:", tuple(mine.features(hardest.view(mine.geometry).image[No
 
 # %%
 try:
-    cfxlib.load_classifier(network, split="mix", **options)
+    cfxlib.load_classifier(network, transform=validation, split="mix")
 except cfxlib.CfxError as error:
     say(str(error))
 
 # %% [markdown]
-# The library cannot check your preprocessing. With the wrong mean or crop, you will get a faithful
-# explanation of a model that you never trained, so compare its accuracy with your own figure first.
+# A module does not say how it was fed. Without its transform, you will get a faithful explanation
+# of a model that you never trained. So `explain` states the preprocessing and, given data, the
+# accuracy: compare it with your own figure first.
 #
 # ## What to take away
 #
@@ -204,7 +231,7 @@ except cfxlib.CfxError as error:
 fitted = cfxlib.fit_head(mine, photos)
 accuracy = confusion(fitted, photos).trace() / len(photos.test)
 say(
-    f"{cfxlib.explain(fitted, data=photos, method='goyal')!r} Its accuracy is {accuracy:.0%}. Any "
+    f"{cfxlib.explain(fitted, data=photos, method='goyal').outcome} Its accuracy is {accuracy:.0%}. Any "
     "model can be explained, however good or bad it is."
 )
 
