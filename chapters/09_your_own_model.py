@@ -215,7 +215,13 @@ except cfxlib.CfxError as error:
 # A module does not say how it was fed. Without its transform, you will get a faithful explanation
 # of a model that you never trained. So `explain` states the preprocessing and, given data, the
 # accuracy: compare it with your own figure first.
-#
+
+# %% tags=["nbval-check-output", "remove-cell"]
+print("better than chance:", bool(counts.trace() > 1.5 * counts.sum() / len(counts)))
+print("the hardest photo flips:", result.flipped)
+print("a graft changes far less than a fade:", table.area["graft"] < table.area["fade"] / 3)
+
+# %% [markdown]
 # ## What to take away
 #
 # - `fit_head`, `explain` and `survey` need nothing but a folder for each class.
@@ -230,8 +236,9 @@ except cfxlib.CfxError as error:
 # %% tags=["solution"]
 fitted = cfxlib.fit_head(mine, photos)
 accuracy = confusion(fitted, photos).trace() / len(photos.test)
+found = cfxlib.explain(fitted, data=photos, method="goyal")
 say(
-    f"{cfxlib.explain(fitted, data=photos, method='goyal').outcome} Its accuracy is {accuracy:.0%}. Any "
+    f"{found.outcome} Its accuracy is {accuracy:.0%}. Any "
     "model can be explained, however good or bad it is."
 )
 
