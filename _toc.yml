@@ -12,6 +12,9 @@ parts:
     chapters:
       - file: book/choosing
       - file: book/reference/running
+      - file: book/reference/models
+      - file: book/reference/extending
+      - file: book/reference/graft
       - file: book/reference/cli
       - file: book/reference/api
       - file: book/reference/settings

@@ -23,7 +23,5 @@ def test_the_package_matches_the_architecture_page():
                 and node.module.startswith("cfxlib.")
             ):
                 used = node.module.split(".")[1]
-                assert layers[used] <= layers[owner] and {used, owner} != {"swap", "diffusion"}, (
-                    path,
-                    used,
-                )
+                assert layers[used] <= layers[owner], (path, used)
+                assert len({used, owner} & {"swap", "diffusion", "graft"}) < 2, (path, used)
