@@ -76,7 +76,7 @@ def compare(
     rows = {label: under_protocol(one) for label, one in resolve_all(methods, changes).items()}
     model = next(iter(rows.values())).default_model if model is None else model
     trial = Evaluation(data, model, limit, seed, diffusion, judge, fid, metrics)
-    runs = {label: trial.run(method, out, in_subfolder=True) for label, method in rows.items()}
+    runs = dict(zip(rows, trial.run(list(rows.values()), out, in_subfolders=True), strict=True))
     lines = measure(runs).assign(data=trial.data.name, model=trial.clf.name)
     if table := PAPERS_TABLES.get(trial.data.name.split(",")[0]):
         names = {label: _published_name(method) for label, method in rows.items()}

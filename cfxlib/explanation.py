@@ -5,6 +5,7 @@ import html
 import json
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -90,8 +91,8 @@ class Explanation:
         if not self.edits:
             return f"{source} became {target} ({self.probability:.0%} on the changed photo)."
         effect = "flips it too" if self.pixel_flip else "alone does not flip it"
-        count = counted(len(self.edits), "edit")
-        return f"{source} became {target} in {count}. Pasting the pixels {effect}."
+        edits = counted(len(self.edits), "edit")
+        return f"{source} became {target} in {edits}. Pasting the pixels {effect}."
 
     def __repr__(self) -> str:
         return " ".join([self.outcome, *self.about])
@@ -106,7 +107,7 @@ class Explanation:
         else:
             pictures, concepts = (self.original.image, self.image), getattr(made, "concepts", None)
             figure = painting_figure(clf, *pictures, target, concepts, self.references)
-        photo = "/".join(Path(self.name or "unnamed").parts[-3:])
+        photo = Path(*Path(self.name or "unnamed").parts[-3:]).as_posix()
         label = f", labelled {short(self.label)}" if self.label else ""
         right = f" ({self.accuracy['value']:.1%} right on the data)" if self.accuracy else ""
         return signed(figure, f"Photo: {photo}{label}. Model: {clf}{right}. Method: {self.method}.")
@@ -168,4 +169,10 @@ class Explanation:
                 next(drafts).write_bytes(answer._repr_png_())
                 answer.photo.save(next(drafts), compress_level=1)
             next(drafts).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+        for number in count(len(answers) + 1) if overwrite else ():  # an earlier result's answers
+            stale = [folder / name.replace(".png", f"-{number}.png") for name in FILES[:2]]
+            if not all(path.exists() for path in stale):
+                break
+            for path in stale:
+                path.unlink()
         return folder

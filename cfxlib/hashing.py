@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 PLAIN = (bool, int, float, str, bytes, type(None), Tensor, np.ndarray, np.generic)
 LIBRARIES = ("torch", "torchvision", "timm", "transformers", "numpy", "scipy", "cfxlib")
+_GREW_FROM: dict[str, str] = {}  # a function's digest, by the one that running it left it with
 
 
 def digest(*parts: object) -> str:
@@ -33,20 +34,31 @@ def digest(*parts: object) -> str:
     return state.hexdigest()[:32]
 
 
-def code_digest(value: object) -> str:
+def code_digest(value: object, weights: bool = False) -> str:
     """A hash of a function's or a module's code, and of the values and functions that it reads."""
-    return digest(*_ingredients(value, {}))
+    seen: dict[int, object] = {}  # each is kept alive, so that no other value takes its id
+
+    def ingredients(value: object) -> Iterator[object]:
+        if isinstance(value, PLAIN):
+            yield value
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            if weights and isinstance(value, nn.Module):
+                yield from value.parameters(recurse=False)
+            for inner in _contents(value):
+                yield from ingredients(inner)
+
+    return digest(*ingredients(value))
 
 
-def _ingredients(value: Any, seen: dict[int, object]) -> Iterator[object]:
-    if isinstance(value, PLAIN):
-        yield value
-        return
-    if id(value) in seen:
-        return
-    seen[id(value)] = value  # kept alive, so that no other value takes its id
-    for inner in _contents(value):
-        yield from _ingredients(inner, seen)
+@contextmanager
+def code_digests(values: list[Any]) -> Iterator[list[str]]:
+    """Each one's `code_digest`, which stays the same whatever they write meanwhile."""
+    before = [_GREW_FROM.get(key, key) for key in (code_digest(one, True) for one in values)]
+    try:
+        yield before
+    finally:
+        _GREW_FROM.update(zip((code_digest(one, True) for one in values), before, strict=True))
 
 
 def _contents(value: Any) -> list[object]:
@@ -73,6 +85,8 @@ def _contents(value: Any) -> list[object]:
     public = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
     if isinstance(value, nn.Module):
         hooks = [*value._forward_pre_hooks.values(), *value._forward_hooks.values()]
+        # A tensor among its attributes is often the last input's, kept for a look.
+        public = {name: one for name, one in public.items() if not isinstance(one, Tensor)}
         return [vars(type(value)).get("forward"), public, hooks, list(value.children())]
     return [type(value), vars(type(value)).get("__call__"), public]
 

@@ -15,7 +15,7 @@ from cfxlib.methods import resolve
 from cfxlib.models.classifier import Classifier
 from cfxlib.models.parts import patch_features
 from cfxlib.models.predicting import predict
-from cfxlib.plots.style import png
+from cfxlib.plots.style import png, signed
 from cfxlib.plots.swaps import survey_figure
 from cfxlib.swap.cells import Swap, cosines
 from cfxlib.target_choice import Subject, as_samples
@@ -29,9 +29,11 @@ class Survey:
     target: str
     swaps: list[Swap]
     heat: Tensor  # (h, w)
+    model: str
 
     def figure(self) -> Figure:
-        return survey_figure(self.swaps, self.heat, self.source, self.target)
+        figure = survey_figure(self.swaps, self.heat, self.source, self.target)
+        return signed(figure, f"Model: {self.model}.")
 
     def _repr_png_(self) -> bytes:
         return png(self.figure())
@@ -74,6 +76,7 @@ def survey(
         clf.classes[target],
         swaps,
         (heat / heat.sum().clamp(min=1e-9)).view(grid),
+        str(clf),
     )
 
 

@@ -30,6 +30,7 @@ def main() -> None:
         if args.epochs
         else fit_head(clf, data)
     )
+    print(data)
     print("Saved", clf.save(args.out))
     print(f"Top-1 on the test photos: {confusion(clf, data).trace() / len(data.test):.3f}")
 

@@ -54,6 +54,16 @@ def test_a_users_module_is_fitted_compared_and_surveyed_on_the_gpu(resnet18, bir
     assert cfxlib.survey(clf, birds.train[0::12][:3], birds.train[6::12]).heat.sum() > 0.99
 
 
+def test_the_users_choice_of_tf32_changes_no_answer(bird_clf, images):
+    clf = on_gpu(bird_clf)
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert torch.allclose(clf.head(clf.features(images)).cpu(), bird_clf(images), atol=2e-4)
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_the_sampler_agrees_with_the_cpu(bird_clf, images):
     painted = []
     for clf in (bird_clf, on_gpu(bird_clf)):

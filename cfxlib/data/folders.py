@@ -23,7 +23,7 @@ IMAGENET_LABELS = "LOC_val_solution.csv"
 SPLITS = {  # a word of the folder's name, as in Train, seg_test, valid_set or TestingData
     role: re.compile(rf"(?<![a-z])({words})(set|data|images)?(?![a-z])")
     for role, words in {
-        "train": "train|training|trn",
+        "train": "train|training|trn|trainval",
         "test": "test|testing|tst|holdout",
         "val": "val|valid|validate|validation|dev|eval|evaluation",
     }.items()
@@ -39,7 +39,7 @@ def load_folders(root: Path) -> Dataset:
     roles = {name: role for name in folders if (role := _role(name))}
     labelled = [name for name in roles if len(inside[name]) > 1]
     # A class may be called "train", and have folders of its own as the other classes do.
-    if labelled and (len(roles) > 1 or sum(len(found) > 1 for found in inside.values()) < 3):
+    if labelled and 2 * len(labelled) >= sum(len(found) > 1 for found in inside.values()):
         splits = _labelled_splits(top, folders, roles, labelled)
     elif len(roles) == len(folders) > 1:
         raise CfxError(
@@ -72,8 +72,11 @@ def _labelled_splits(
         classes = _by_folder(top / name, folders[name])
         if classes and classes.keys() <= found.get("train", {}).keys():
             found.setdefault(role, classes)
-    held_out = found.get("test") or found.get("val")
-    return [split for split in (found.get("train"), held_out) if split]
+    known = set(map(plain_name, found.get("train", {})))
+    held_out = [found[role] for role in ("test", "val") if role in found]
+    # Folders that name none of the classes, such as batches, are no labels.
+    held_out = [split for split in held_out if not known or known & set(map(plain_name, split))]
+    return [split for split in (found.get("train"), *held_out[:1]) if split]
 
 
 def _unwrapped(root: Path, photos: list[Path]) -> tuple[Path, Folders]:

@@ -1,6 +1,7 @@
 """A user's own torchvision-style data set, whose items are a photo and a class number."""
 
 import copy
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,7 @@ def load_torch_dataset(source: Any) -> Dataset:
         common: dict[str, Any] = {"label": labels[index], "train": index in train}
         if isinstance(whole, ImageFolder):
             path = Path(whole.samples[index][0])
-            return FileSample(name=f"{path.parent.name}/{path.name}", path=path, **common)
+            return FileSample(name=os.path.relpath(path, whole.root), path=path, **common)
         return HeldSample(name=f"item {index}", get=partial(_photo, raw, index), **common)
 
     name = Path(whole.root).name if isinstance(whole, ImageFolder) else type(whole).__name__

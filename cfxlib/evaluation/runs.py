@@ -29,7 +29,7 @@ from cfxlib.evaluation.realism import inception_features, realism
 from cfxlib.evaluation.store import Run
 from cfxlib.explanation import Explanation
 from cfxlib.files import atomic, jsonable, write_json
-from cfxlib.hashing import code_digest, digest
+from cfxlib.hashing import code_digest, code_digests, digest
 from cfxlib.methods import Method, resolve
 from cfxlib.models.cards import CUSTOM
 from cfxlib.models.labels import accuracy, matched, report
@@ -73,7 +73,9 @@ def evaluate(
     """
     chosen = under_protocol(resolve(method, changes))
     model = chosen.default_model if model is None else model
-    return Evaluation(data, model, limit, seed, diffusion, judge, fid, metrics).run(chosen, out)
+    return Evaluation(data, model, limit, seed, diffusion, judge, fid, metrics).run([chosen], out)[
+        0
+    ]
 
 
 def under_protocol(method: Method) -> Method:
@@ -122,10 +124,18 @@ class Evaluation:
     def is_judged(self, method: Method) -> bool:
         return not method.is_swap if self.judge_model is None else self.judge_model is not False
 
-    def run(self, method: Method, out: str | Path | None, in_subfolder: bool = False) -> Run:
-        """Record what is missing in `out`, or in a subfolder named for all that it reads."""
+    def run(
+        self, methods: list[Method], out: str | Path | None, in_subfolders: bool = False
+    ) -> list[Run]:
+        """Record what is missing in `out`, or in subfolders named for all that each one reads."""
+        with code_digests([(m.function, m.settings, dict(self.metrics)) for m in methods]) as codes:
+            return [
+                self._run(*pair, out, in_subfolders) for pair in zip(methods, codes, strict=True)
+            ]
+
+    def _run(self, method: Method, code: str, out: str | Path | None, in_subfolder: bool) -> Run:
         self.diffusion = method.painter(self.diffusion, self.clf) or self.diffusion
-        identity = self._identity(method)
+        identity = self._identity(method, code)
         run = Run(tempfile.mkdtemp(prefix="cfx-") if out is None else out)
         if out is None:
             weakref.finalize(run, rmtree, run.folder, ignore_errors=True)
@@ -156,7 +166,7 @@ class Evaluation:
                 write_json(run.folder / "summary.json", summary)
         return run
 
-    def _identity(self, method: Method) -> dict[str, Any]:
+    def _identity(self, method: Method, code: str) -> dict[str, Any]:
         """All that the records depend on."""
         clf, asked = self.clf, [(q, q.distractors(method.distractors)) for q in self.queries]
         read: dict[Sample, None] = dict.fromkeys(
@@ -180,7 +190,7 @@ class Evaluation:
             "model": digest(clf.network, own_code, clf.geometry, clf.classes, clf.layer),
             "probe": clf(clf.probe)[:, :8].flatten().tolist(),
             "inputs": digest(pairs, photos),
-            "code": code_digest([method.function, method.settings, dict(self.metrics), files]),
+            "code": digest(code, files),
             "settings": method.settings,
         }
         if method.takes("diffusion"):

@@ -4,6 +4,9 @@ Each function gives the network, and what it knows of the classifier's keyword a
 """
 
 import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -158,12 +161,23 @@ def build_from_transformers(name: str, own: Checkpoint | None, is_folder: bool =
 
 
 def transformers_settings(model: Any, name: str) -> dict[str, Any]:
-    labels = [model.config.id2label[n] for n in range(model.config.num_labels)]
-    settings: dict[str, Any] = {"is_models_own": True}
+    settings = transformers_classes(
+        [model.config.id2label[n] for n in range(model.config.num_labels)]
+    )
+    # The processor is fetched only if the user gives no preprocessing of their own.
+    return settings | ({"find_transform": partial(processor, name)} if name else {})
+
+
+def transformers_classes(labels: Sequence[str]) -> dict[str, Any]:
     if len(labels) == 1000 and labels[0].startswith("tench"):
-        settings |= _imagenet_classes()
-    elif labels[0] != "LABEL_0" and len(labels) > 1:
-        settings["classes"] = labels
-    if name:  # fetched only if the user gives no preprocessing of their own
-        settings["find_transform"] = lambda: from_transformers("AutoImageProcessor", name)
-    return settings
+        return _imagenet_classes()
+    return {"classes": labels} if len(labels) > 1 and labels[0] != "LABEL_0" else {}
+
+
+def processor(name: str) -> Any:
+    if Path(name).is_dir() and not list(Path(name).glob("*processor_config.json")):
+        raise CfxError(
+            f"{name} holds no image processor. Give the preprocessing: transform=, or all of "
+            "--size, --mean and --std."
+        )
+    return from_transformers("AutoImageProcessor", name)

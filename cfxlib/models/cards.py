@@ -45,11 +45,6 @@ def save_classifier(clf: Any, folder: Path) -> Path:
 def read_card(folder: Path) -> dict[str, Any]:
     """The keyword arguments of the classifier in `folder`."""
     card = vars(read_json(folder / CARD, Card, FORMAT))
-    if card["name"] == CUSTOM:
-        raise CfxError(
-            f"{folder} holds weights of your own network, which only your code can build: "
-            f"use load_classifier(network, checkpoint='{folder / WEIGHTS}', classes=...)."
-        )
     if card["is_named"] is None:
         card["geometry"] = replace(card["geometry"], in_one_pass=True)
         card["is_named"] = card["classes"] != tuple(map(str, range(len(card["classes"]))))

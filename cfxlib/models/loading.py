@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from cfxlib.data.class_files import Classes, class_list
 from cfxlib.data.geometry import Geometry
 from cfxlib.device import pick_device
 from cfxlib.errors import CfxError, briefly
+from cfxlib.files import read_json
 from cfxlib.models import architectures
 from cfxlib.models.cards import CARD, CUSTOM, WEIGHTS, read_card
 from cfxlib.models.checkpoints import Checkpoint, is_torchscript, load_state, read_checkpoint
@@ -21,6 +23,8 @@ from cfxlib.models.classifier import IMAGENET_MEAN, IMAGENET_STD, Classifier, In
 from cfxlib.models.preprocessing import measured
 
 Model = str | Path | Classifier | Callable[[Tensor], Any]
+
+SAVED_FILES = (WEIGHTS, "pytorch_model.bin")  # as transformers names them
 
 
 @torch.inference_mode(False)
@@ -57,13 +61,13 @@ def load_classifier(
         raise CfxError("Give a transform, or geometry, mean and std, but not both.")
     own = None if checkpoint is None else read_checkpoint(checkpoint)
     network, settings = _network(model, own, geometry)
+    if checkpoint is not None:
+        settings |= _saved_beside(Path(checkpoint).expanduser())
     if hasattr(network, "transform_input") and own and isinstance(model, str):
         raise CfxError(
             f"A checkpoint of {model} does not say whether transform_input was on: "
             "pass the module in Python, or save it as TorchScript."
         )
-    if own:
-        settings["weights"] = Path(str(checkpoint)).name
     if classes is not None or (own and own.classes and "classes" not in settings):
         names = class_list(own.classes if own and classes is None else classes)  # type: ignore[arg-type]
         settings |= {"classes": names, "is_named": True, "wordnet_ids": (), "origin": "own"}
@@ -100,6 +104,20 @@ def load_classifier(
     return clf
 
 
+def _saved_beside(checkpoint: Path) -> dict[str, Any]:
+    """The class names and preprocessing that `save` or `save_pretrained` left with the weights."""
+    folder, settings = checkpoint.parent, {}
+    if checkpoint.name == WEIGHTS and (folder / CARD).exists():
+        settings = {key: value for key, value in read_card(folder).items() if key != "name"}
+    elif checkpoint.name in SAVED_FILES and (folder / "config.json").exists():
+        labels = read_json(folder / "config.json", dict).get("id2label") or {}
+        settings = architectures.transformers_classes(class_list(labels))
+        if (folder / "preprocessor_config.json").exists():
+            settings["find_transform"] = partial(architectures.processor, str(folder))
+            settings["is_models_own"] = False
+    return settings | {"weights": checkpoint.name}
+
+
 def _network(model: Any, own: Checkpoint | None, geometry: Geometry | None) -> architectures.Built:
     if isinstance(model, nn.Module):
         return _from_module(model, own)
@@ -110,14 +128,18 @@ def _network(model: Any, own: Checkpoint | None, geometry: Geometry | None) -> a
         return _Calling(model), {"name": CUSTOM}
     path = Path(model).expanduser()
     if (path / CARD).exists():
-        card = read_card(path)
+        if (card := read_card(path))["name"] == CUSTOM:
+            raise CfxError(
+                f"{path} holds weights of your own network, which only your code can build: "
+                f"use load_classifier(network, checkpoint='{path / WEIGHTS}')."
+            )
         geometry = geometry or (card["geometry"] if not isinstance(card["geometry"], str) else None)
         network, settings = _network(card["name"], own or read_checkpoint(path / WEIGHTS), geometry)
         return network, settings | card | {"weights": path.resolve().name}
     if path.is_file() and is_torchscript(path):
         network, settings = _from_module(torch.jit.load(path, "cpu"), own)
         return network, settings | {"weights": path.name}
-    if path.name in (WEIGHTS, "pytorch_model.bin") and path.with_name("config.json").exists():
+    if path.name in SAVED_FILES and path.with_name("config.json").exists():
         path = path.parent
     if (path / "config.json").exists():
         name = str(path.resolve())

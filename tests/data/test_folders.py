@@ -50,6 +50,11 @@ def test_an_unlabelled_test_folder_is_passed_over_and_named(lay_out, unlabelled)
     )
 
 
+def test_batches_of_test_photos_are_no_classes(lay_out):
+    data = load_dataset(lay_out("train/cat", "train/dog", "test/batch 1", "test/batch 2"))
+    assert (data.classes, data.passed_over) == (("cat", "dog"), ("4 photos in test/",))
+
+
 def test_a_class_may_be_called_train(lay_out):
     assert load_dataset(lay_out("bus", "train")).classes == ("bus", "train")
     root = lay_out(*(f"{name}/{year}" for name in ("bus", "car", "train") for year in (2024, 2025)))

@@ -48,6 +48,7 @@ def test_a_readers_methods_and_metric_stand_beside_the_papers(bird_clf, birds):
 
 def test_a_row_is_run_again_only_when_its_code_or_what_it_reads_changes(bird_clf, birds, tmp_path):
     def fade(clf, photo, distractors, target):
+        calls.append(target)
         return photo.lerp(distractors[0], share)
 
     def l1(method):
@@ -56,9 +57,9 @@ def test_a_row_is_run_again_only_when_its_code_or_what_it_reads_changes(bird_clf
         )
         return table.l1["mine"], table.runs["mine"].log.stat().st_mtime_ns
 
-    share = 0.2
+    share, calls = 0.2, []
     first = l1(fade)
-    assert l1(fade) == first
+    assert l1(fade) == first and len(calls) == 2
     share = 0.4
     assert l1(fade)[0] == pytest.approx(2 * first[0], rel=0.05)
 

@@ -242,6 +242,17 @@ def test_a_card_of_format_1_opens_and_a_cut_one_is_named(bird_clf, images, tmp_p
             load_classifier(tmp_path)
 
 
+def test_a_saved_module_comes_back_with_its_names_and_preprocessing(small, tmp_path):
+    folder = load_classifier(Net(), classes=["x", "y", "z"], **RAW).save(tmp_path)
+    with pytest.raises(CfxError, match="only your code can build"):
+        load_classifier(folder)
+    blank = Net()
+    blank.last.weight.data.zero_()
+    clf = load_classifier(blank, checkpoint=folder / "model.safetensors")
+    assert (clf.classes, clf.geometry) == (("x", "y", "z"), RAW["geometry"])
+    check(clf, small, Net()(small).softmax(1))
+
+
 def test_a_grid_past_the_limit_is_refused_with_those_that_work():
     with pytest.raises(CfxError, match=r"3,136 cells are over the limit.*layer4"):
         load_classifier("resnet18", split="layer1")

@@ -138,8 +138,8 @@ def test_a_transformers_model_brings_its_processor_and_takes_its_own_file(photos
     sizes |= {"num_hidden_layers": 2, "image_size": 384, "patch_size": 32, "initializer_range": 0.3}
     processor = transformers.ViTImageProcessor(size={"height": 384, "width": 384})
     inputs = processor(photos, return_tensors="pt")["pixel_values"]
-    for name, labels in {"base": 7, "tuned": 3}.items():
-        config = transformers.ViTConfig(**sizes, num_labels=labels)
+    for name, labels in {"base": "abcdefg", "tuned": "zxy"}.items():
+        config = transformers.ViTConfig(**sizes, id2label=dict(enumerate(labels)))
         network = transformers.ViTForImageClassification(config).eval()
         network.save_pretrained(tmp_path / name)
         processor.save_pretrained(tmp_path / name)
@@ -158,6 +158,10 @@ def test_a_transformers_model_brings_its_processor_and_takes_its_own_file(photos
     ):
         assert gap(clf, photos, network(inputs).logits) < 1e-3
     assert clf.grid == (12, 12)
+    assert load_classifier(tmp_path / "base", checkpoint=file).classes == ("z", "x", "y")
+    (tmp_path / "tuned/preprocessor_config.json").unlink()
+    with pytest.raises(CfxError, match="holds no image processor"):
+        load_classifier(tmp_path / "tuned")
 
 
 @pytest.mark.parametrize("name", ["centre crop", "not square", "Caffe", "letterbox"])
