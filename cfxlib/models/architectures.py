@@ -81,9 +81,9 @@ def _plain(architecture: str, config: Any, own: Checkpoint | None, is_timms: boo
             value = value.flatten(1) if value.ndim > 1 else value
         renamed[key] = value
     network = _from_torchvision(architecture, renamed, architecture)
-    if own and not (is_timms or own.arguments):  # plain PyTorch: 256, 224 and ImageNet's mean
-        return network, {}
-    return network, timm_settings(config.to_dict(), own)
+    settings = timm_settings(config.to_dict(), own)
+    is_plain_pytorch = own and not (is_timms or own.arguments)  # 256, 224 and ImageNet's mean
+    return network, settings | ({"geometry": Geometry()} if is_plain_pytorch else {})
 
 
 def _from_timm(name: str, own: Checkpoint | None, options: dict[str, Any]) -> Built:

@@ -33,7 +33,7 @@ class Checkpoint:
 
 
 class _Inert(list):
-    """Stands in for an object that a checkpoint names, such as a NumPy number or a list's subclass."""
+    """Stands in for a NumPy number or a list's subclass that a checkpoint names."""
 
     def __init__(self, *_: object) -> None: ...
 

@@ -119,6 +119,7 @@ def test_names_bring_their_preprocessing_and_the_protocol_keeps_the_papers(photo
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     theirs = network(torch.stack([transform(photo) for photo in photos]))
     assert gap(clf := load_classifier("resnet18"), photos, theirs) < 1e-4
+    assert gap(load_classifier(clf.save(tmp_path / "kept")), photos, theirs) < 1e-4
     assert with_papers_geometry("resnet18").geometry == Geometry(256, 224)
     assert with_papers_geometry(clf) is clf
 
