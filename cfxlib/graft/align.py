@@ -18,7 +18,7 @@ from cfxlib.models.parts import (
 )
 from cfxlib.models.segmenter import Segmenter
 
-COARSE = 32  # points along a side of a map that is smooth enough to be enlarged afterwards
+COARSE = 40  # points along a side of a map that is smooth enough to be enlarged afterwards
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +43,12 @@ class Subject:
             -(((self.points - self.points[:, None]).abs() / (0.4 * self.radius)) ** 2)
         ).exp()
         return self.points[(nearness @ self.salience**2).argmax()]
+
+    def spread(self, values: Tensor) -> Tensor:
+        """Values (K, C) of the patches as smooth maps (C, H, W), each pixel's from the nearest."""
+        distances = (lattice(frame(self.mask), COARSE, COARSE)[..., None] - self.points).abs()
+        maps = (-((distances / (0.25 * self.radius)) ** 2)).softmax(2) @ values
+        return resized(maps.permute(2, 0, 1)[None], self.mask.shape)[0]
 
     @property
     def cut(self) -> float:
@@ -146,7 +152,7 @@ def warp(pairs: Match, query: Subject) -> Tensor:
     Moving least squares: each place gets the rigid move that best fits the matches near it.
     Where those are few or poor, the common move prevails, so the warp stiffens.
     """
-    reach, prior = 0.4 * query.radius, 0.012 * (query.radius / pairs.agreement) ** 2
+    reach, prior = 0.4 * query.radius, 0.005 * (query.radius / pairs.agreement) ** 2
 
     def moved(places: Tensor, trust: Tensor) -> Tensor:
         weights = trust / (1 + ((places[:, None] - pairs.here).abs() / reach) ** 2) ** 3  # (P, K)
@@ -170,10 +176,17 @@ def warp(pairs: Match, query: Subject) -> Tensor:
     return points.conj().resolve_conj() if pairs.mirrored else points
 
 
-def placement(query: Subject, donor: Subject, radius: float) -> Tensor:
+def likeness(query: Subject, donor: Subject, points: Tensor) -> Tensor:
+    """For each of the query's patches (K,), its cosine to the one that a warp puts on it."""
+    there = points[query.points.imag.long(), query.points.real.long()]
+    distances, nearest = (there[:, None] - donor.points).abs().min(1)
+    return (query.features * donor.features[nearest]).sum(1) * (distances < 0.25 * donor.radius)
+
+
+def placement(query: Subject, donor: Subject, centre: Tensor, radius: float) -> Tensor:
     """As `warp`, for objects with no pose in common: one takes the other's place and size."""
     scale = max(donor.radius / radius, 0.5)
-    return scale * (pixels_of(query.mask) - query.focus) + donor.points.mean()
+    return scale * (pixels_of(query.mask) - centre) + donor.points.mean()
 
 
 def parts_of(subject: Subject, count: int) -> Tensor:
@@ -187,6 +200,4 @@ def parts_of(subject: Subject, count: int) -> Tensor:
     for _ in range(10):
         members = one_hot(torch.cdist(rows, centres).argmin(1), count).float()  # (K, count)
         centres = members.T @ rows / members.sum(0)[:, None].clamp(min=1)
-    distances = (lattice(frame(subject.mask), 56, 56)[..., None] - subject.points).abs()
-    maps = (-((distances / (0.25 * subject.radius)) ** 2)).softmax(2) @ members
-    return resized(maps.permute(2, 0, 1)[None], subject.mask.shape)[0]
+    return subject.spread(members)

@@ -113,9 +113,7 @@ class Canvas:
     def backdrop(self) -> Tensor:
         return without(self.image, self.subject.mask)
 
-    def object_sheet(
-        self, donor: int, kind: str, other: Subject, points: Tensor, misfit: float
-    ) -> Sheet:
+    def object_sheet(self, donor: int, kind: str, other: Subject, points: Tensor) -> Sheet:
         """A distractor's object in place of the query's, of which no rim or beak is left over."""
         mask, cover = self.subject.mask, sampled(other.mask[None], points)[0]
         # Where the distractor's frame cuts its object off, a part fades into the query's object.
@@ -133,13 +131,18 @@ class Canvas:
         colours = sampled(blurred(other.image, softness), points, "bicubic").clamp(0, 1)
         change = self.image.lerp(self.backdrop, erase).lerp(colours, paste * seen) - self.image
         stump = 16 * (1 - seen) * seen * cover * (1 - mask)
-        unfit = misfit + stump + 2.5 * (cover - mask).abs() * (kind == "part")
-        return Sheet(donor, kind, points, colours, paste * seen, erase, change.abs().mean(0), unfit)
+        misfit = stump + 4 * (cover - mask).abs() * (kind == "part")
+        return Sheet(
+            donor, kind, points, colours, paste * seen, erase, change.abs().mean(0), misfit
+        )
 
-    def plain_sheet(self, donor: int, kind: str, image: Tensor, paste: Tensor) -> Sheet:
-        """A distractor as it is, for what has no pose: a background, a scan, a texture."""
-        contrast = paste * (image - self.image).abs().mean(0)
-        return Sheet(donor, kind, pixels_of(image), image, paste, 0 * paste, contrast, 1.0, 1.0)
+    def plain_sheet(
+        self, donor: int, kind: str, image: Tensor, points: Tensor, paste: Tensor
+    ) -> Sheet:
+        """A distractor unwarped, for what has no pose: a background, a scan, a texture."""
+        colours = sampled(image, points)
+        contrast = paste * (colours - self.image).abs().mean(0)
+        return Sheet(donor, kind, points, colours, paste, 0 * paste, contrast, misfit=1, trim=1)
 
     def layers(self, pieces: Pieces) -> list[tuple[Sheet, Tensor]]:
         """Each sheet with its opacity. Its pieces are summed first, so no seam parts them."""

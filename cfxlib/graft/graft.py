@@ -22,13 +22,20 @@ from cfxlib.graft.align import Finder
 from cfxlib.graft.blend import Canvas, Original, Pieces
 from cfxlib.graft.maps import blurred, inset, pixels_of, ramp
 from cfxlib.graft.search import Search
-from cfxlib.graft.stages import background, shortlist, try_objects, try_parts, try_regions
+from cfxlib.graft.stages import (
+    background,
+    shortlist,
+    try_objects,
+    try_parts,
+    try_regions,
+    warped_sheets,
+)
 from cfxlib.hashing import digest
 from cfxlib.method import Change, PositiveShare
 from cfxlib.models.classifier import Classifier
 
 VISIBLE = 2.5 / 255  # a pixel has changed when one of its channels has moved by more
-BLUNT = 1.3  # the score above which a whole object must compete with plain regions
+BLUNT = 1.25  # the score above which a graft must compete with the next stage's
 
 Within = Box | Path | Image.Image | np.ndarray | Tensor | None
 
@@ -102,8 +109,10 @@ def graft(
     finder = Finder(torch.cat([photo[None], distractors[order]]), clf.device)
     canvas = Canvas(photo, finder.sharp(0), allowed)
     margins, posed = shortlist(finder, rough_margins, donors, seed)
-    goal = confidence * max(float(np.median(np.abs([*margins.values()]))), 1e-6)
     [before] = logits_of(photo[None])
+    # Logits have no natural scale, so the goal is set by the margins of real photos.
+    own = float(_margins(before[None], target))
+    goal = confidence * max(float(np.median(np.abs([*margins.values()]))), -0.35 * own, 1e-6)
     source = int(before.index_fill(0, torch.tensor(target), -math.inf).argmax())
 
     def finished(pieces: Pieces) -> tuple[Graft, float]:
@@ -160,14 +169,17 @@ def _stages(
     search: Search, finder: Finder, donors: list[int], surest: list[int], posed: bool, seed: int
 ) -> Iterator[None]:
     """Offer ever blunter changes, and pause whenever the best so far may be good enough."""
-    rivals = background(search, finder, min(donors, key=lambda donor: finder.sharp(donor).radius))
+    rivals = background(search, finder, donors[0])
     if posed:
-        yield try_parts(search, finder, donors, rivals, seed)
-    try_objects(search, finder, donors, rivals)
-    if search.score(search.best()) < BLUNT:
+        try_parts(search, *warped_sheets(search.canvas, finder, donors, seed), rivals)
+        if search.score(search.best()) < BLUNT:
+            yield
+    try_objects(search, finder, donors, posed)
+    if posed or search.score(search.best()) < BLUNT:
         yield
     for donor in surest[:3]:
-        yield try_regions(search, finder, donor)
+        try_regions(search, finder, donor)
+        yield
 
 
 def _first_true_flip(

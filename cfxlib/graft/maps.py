@@ -88,18 +88,25 @@ def stride(points: Tensor) -> float:
     return float(points[::8].diff().abs().median())
 
 
-def without(image: Tensor, mask: Tensor) -> Tensor:
-    """The image with a mask's hole filled: the colours around it, and their grain mirrored in."""
+def mirrored_in(hole: Tensor) -> Tensor:
+    """For each pixel (H, W) of a hole, its mirror image in the hole's edge; elsewhere, itself."""
     from scipy.ndimage import distance_transform_edt
 
+    rows, columns = torch.from_numpy(distance_transform_edt(hole, None, False, True)) + 0.5
+    edge = columns + 1j * rows
+    points = 2 * edge - pixels_of(hole)
+    return points.where(sampled(hole[None].float(), points)[0] < 0.5, edge)
+
+
+def without(image: Tensor, mask: Tensor) -> Tensor:
+    """The image with a mask's hole filled: the colours around it, and their grain mirrored in."""
     unit = max(mask.shape) / 224
     known = blurred(mask, 1.5 * unit) < 0.05
     if not known.any():
         return image
-    smooth = image[:, known].mean(1)[:, None, None]
+    weighted = torch.cat([image * known, known[None]])
+    smooth = weighted[:3].sum((1, 2), keepdim=True) / known.sum()
     for sigma in (40, 12, 3):  # each scale fills in as far as it can reach
-        total = blurred(torch.cat([image * known, known[None]]), sigma * unit)
+        total = blurred(weighted, sigma * unit)
         smooth = (total[:3] + 0.02 * smooth) / (total[3] + 0.02)
-    rows, columns = torch.from_numpy(distance_transform_edt(~known, None, False, True)) + 0.5
-    grain = sampled((image - smooth) * known, 2 * (columns + 1j * rows) - pixels_of(mask))
-    return image.where(known, smooth + grain).clamp(0, 1)
+    return (smooth + sampled(image - smooth, mirrored_in(~known))).clamp(0, 1)

@@ -11,7 +11,7 @@ from cfxlib.graft.blend import Canvas, Piece, Pieces, Sheet
 from cfxlib.graft.maps import bounds
 
 SEAM = 30  # what a half-blended pixel costs between black and white, where a plain one costs 1
-DOUBT = 1.0  # what a bare flip adds to the score, against one that reaches the goal
+DOUBT = 1.15  # what a bare flip adds to the score, against one that reaches the goal
 
 
 @dataclass

@@ -7,9 +7,9 @@ from itertools import pairwise, product
 import torch
 from torch import Tensor
 
-from cfxlib.graft.align import Finder, match, parts_of, placement, warp
-from cfxlib.graft.blend import Piece
-from cfxlib.graft.maps import blurred, bounds, pixels_of, ramp, solid
+from cfxlib.graft.align import Finder, likeness, match, parts_of, placement, warp
+from cfxlib.graft.blend import Canvas, Piece, Sheet
+from cfxlib.graft.maps import blurred, bounds, mirrored_in, pixels_of, ramp, solid
 from cfxlib.graft.search import Search
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose
@@ -35,43 +35,42 @@ def shortlist(
 
 def background(search: Search, finder: Finder, donor: int) -> list[Piece]:
     """The part of a distractor's background that sways the model, if any does."""
-    objects = finder.sharp(0).mask.maximum(finder.sharp(donor).mask)
-    outside = 1 - ramp(blurred(objects, 4 * search.canvas.unit), 0.05, 0.4)
-    sheet = search.canvas.plain_sheet(donor, "background", finder.images[donor], outside)
+    ours, theirs = (blurred(finder.sharp(n).mask, 3 * search.canvas.unit) for n in (0, donor))
+    points, outside = mirrored_in(theirs > 0.02), 1 - ramp(ours, 0.1, 0.5)
+    sheet = search.canvas.plain_sheet(donor, "background", finder.images[donor], points, outside)
     return search.spot(replace(sheet, stray=0.25))
 
 
-def try_parts(
-    search: Search, finder: Finder, donors: Sequence[int], rivals: list[Piece], seed: int
-) -> None:
-    """Parts of one warped distractor at a time, so that they make one animal."""
-    canvas, query = search.canvas, search.canvas.subject
-    pairs = {donor: match(query, finder.sharp(donor), seed) for donor in donors}
-    agreement = max(pair.agreement for pair in pairs.values())
-    sheets = [
-        canvas.object_sheet(
-            donor,
-            "part",
-            finder.sharp(donor),
-            warp(pair, query),
-            3 * (1 - pair.agreement / agreement),
-        )
-        for donor, pair in pairs.items()
-    ]
-    # Where most of the warped distractors differ from the query in one way, the classes differ.
+def warped_sheets(
+    canvas: Canvas, finder: Finder, donors: Sequence[int], seed: int
+) -> tuple[list[Sheet], Tensor]:
+    """Each distractor in the query's pose, and a map (H, W) of where the two classes differ."""
+    query, sheets, cosines, agreement = canvas.subject, [], [], 0.0
+    for donor in donors:
+        other = finder.sharp(donor)
+        pairs = match(query, other, seed)
+        sheets.append(canvas.object_sheet(donor, "part", other, warp(pairs, query)))
+        cosines.append(likeness(query, other, sheets[-1].points))
+        agreement = max(agreement, pairs.agreement)
+    fits = query.spread(torch.stack(cosines, 1))  # (donors, H, W)
+    # Where most of the warped distractors depart from the query in one way, the classes differ.
     wholes = torch.stack([canvas.blend((sheet.whole,)) for sheet in sheets])
     usual = wholes.median(0).values
     differs = blurred(usual - canvas.image, 3.5 * canvas.unit).norm(dim=0)
     telling = ramp(differs / differs.max().clamp(min=1e-6), 0.15, 0.7)
-    stray = min(1, STRAY * agreement**2) * (1 - telling)
     # An odd one out has the colour of its lamp, say, and not of its class.
-    oddness = blurred(wholes - usual, 8 * canvas.unit).norm(dim=1)
-    oddness = (oddness * query.mask).sum((1, 2)) / query.mask.sum().clamp(min=1)
-    sheets = [
-        replace(sheet, trim=agreement - 0.1, stray=stray, misfit=sheet.misfit + 3 * odd)
-        for sheet, odd in zip(sheets, oddness, strict=True)
-    ]
+    oddness = ((wholes - usual) * query.mask).sum((2, 3)).norm(dim=1) / (query.mask.sum() + 1)
+    misfits = 15 * (fits.amax(0) - fits) + 6 * oddness[:, None, None]
+    stray = min(1, 1.7 * agreement**2) * (1 - telling)  # the map is only as good as the warps
+    return [
+        replace(sheet, misfit=sheet.misfit + misfit, stray=stray, trim=agreement - 0.1)
+        for sheet, misfit in zip(sheets, misfits, strict=True)
+    ], telling
 
+
+def try_parts(search: Search, sheets: list[Sheet], telling: Tensor, rivals: list[Piece]) -> None:
+    """Parts of one warped distractor at a time, so that they make one animal."""
+    query = search.canvas.subject
     marks = solid(telling > 0.35, query.radius)
     search.consider(*((Piece(sheet, marks),) for sheet in sheets))
     before, *after = search.measure((), *((sheet.whole,) for sheet in sheets))
@@ -86,26 +85,27 @@ def try_parts(
         search.grow([*rivals, *(Piece(sheet, weight) for weight in weights)])
 
 
-STRAY = 1.5
-
-
-def try_objects(search: Search, finder: Finder, donors: Sequence[int], rivals: list[Piece]) -> None:
-    """Whole objects with no warp, in three sizes, with and without the query's object erased."""
-    canvas = search.canvas
-    for donor, radius in product(donors, (34, 45, 58)):
-        points = placement(canvas.subject, finder.sharp(donor), radius * canvas.unit)
-        sheet = canvas.object_sheet(donor, "object", finder.sharp(donor), points, 0.3)
-        on_top = Piece(sheet, ramp(blurred(sheet.paste, 3 * canvas.unit), 0, 0.3))
-        search.consider((sheet.whole,), (on_top,))
-    search.grow(rivals, search.best())
+def try_objects(search: Search, finder: Finder, donors: Sequence[int], posed: bool) -> None:
+    """Whole objects with no warp, in a few sizes."""
+    canvas, query = search.canvas, search.canvas.subject
+    # With no pose in common, the query's mask is in doubt too: it gives neither size nor outline.
+    radii = (
+        query.radius * torch.tensor([1, 1.3]) if posed else canvas.unit * torch.tensor([34, 45, 58])
+    )
+    centre = query.points.mean() if posed else query.focus
+    for donor, radius in product(donors, radii.tolist()):
+        other = finder.sharp(donor)
+        sheet = canvas.object_sheet(donor, "object", other, placement(query, other, centre, radius))
+        sheet = replace(sheet, misfit=sheet.misfit + (1.5 + 2 * (query.cut + other.cut) if posed else 0.3))
+        search.consider((sheet.whole,))
+        if not posed:
+            search.consider((Piece(sheet, ramp(blurred(sheet.paste, 3 * canvas.unit), 0, 0.3)),))
 
 
 def try_regions(search: Search, finder: Finder, donor: int) -> None:
     """Tiles of a distractor as it is. All of them together are the distractor, which flips."""
-    canvas, start = search.canvas, search.best()
-    sheet = canvas.plain_sheet(
-        donor, "region", finder.images[donor], torch.ones_like(canvas.allowed)
-    )
+    canvas, start, image = search.canvas, search.best(), finder.images[donor]
+    sheet = canvas.plain_sheet(donor, "region", image, pixels_of(image), torch.ones_like(image[0]))
     left, top, right, bottom = bounds(canvas.allowed > 0)
     across, down = (
         pairwise(torch.linspace(*ends, 4).tolist()) for ends in ((left, right), (top, bottom))
@@ -113,4 +113,5 @@ def try_regions(search: Search, finder: Finder, donor: int) -> None:
     tiles = [sheet.tile(x[0], y[0], x[1], y[1]) for x, y in product(across, down)]
     tiles += search.spot(sheet)
     search.grow(tiles)
-    search.grow(tiles, start)
+    if search.margins[start] < search.least:
+        search.grow(tiles, start)
