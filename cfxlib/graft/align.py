@@ -74,6 +74,7 @@ class Finder:
     def __init__(self, images: Tensor, device: torch.device) -> None:
         self.images, self.device = images, device
         patches, attention = (each.cpu() for each in patch_features(images, device))
+        self.patches = normalize(patches.flatten(2), dim=1).mT  # (N, patches, D)
         self.direction = shared_object(patches, attention)
         self.found: dict[int, Subject] = {}
         self.maps = torch.stack([shared_objectness(each, self.direction) for each in patches])
@@ -82,6 +83,12 @@ class Finder:
         self.rough = [
             _subject(*each, whole) for each in zip(images, masks, patches, attention, strict=True)
         ]
+
+    def is_registered(self) -> bool:
+        """Whether places match as they lie, with nothing to align: so in scans and textures."""
+        cosines = self.patches[0] @ self.patches[1:].mT
+        in_place = cosines.diagonal(dim1=1, dim2=2).mean(1) / cosines.amax(2).mean(1)
+        return bool(in_place.median() > 0.75)  # about 0.5 for animals, and 0.9 for scans
 
     def sharp(self, index: int) -> Subject:
         """A second look, close up, so that a small bird has as many patches as a large one."""
@@ -186,7 +193,9 @@ def likeness(query: Subject, donor: Subject, points: Tensor) -> Tensor:
 def placement(query: Subject, donor: Subject, centre: Tensor, radius: float) -> Tensor:
     """As `warp`, for objects with no pose in common: one takes the other's place and size."""
     scale = max(donor.radius / radius, 0.5)
-    return scale * (pixels_of(query.mask) - centre) + donor.points.mean()
+    room = torch.tensor(query.mask.shape[::-1]) - radius
+    inside = torch.view_as_real(centre).clamp(min=radius).minimum(room)  # so that it all shows
+    return scale * (pixels_of(query.mask) - torch.view_as_complex(inside)) + donor.points.mean()
 
 
 def parts_of(subject: Subject, count: int) -> Tensor:

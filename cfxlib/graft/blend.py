@@ -129,12 +129,11 @@ class Canvas:
         # As soft as it will be once drawn at full size and shrunk for the model.
         softness = 0.5 * max(stride(points) ** 2 - 1, 0.1) ** 0.5
         colours = sampled(blurred(other.image, softness), points, "bicubic").clamp(0, 1)
-        change = self.image.lerp(self.backdrop, erase).lerp(colours, paste * seen) - self.image
-        stump = 16 * (1 - seen) * seen * cover * (1 - mask)
-        misfit = stump + 4 * (cover - mask).abs() * (kind == "part")
-        return Sheet(
-            donor, kind, points, colours, paste * seen, erase, change.abs().mean(0), misfit
-        )
+        paste = paste * seen
+        change = self.image.lerp(self.backdrop, erase).lerp(colours, paste) - self.image
+        misfit = 16 * (1 - seen) * seen * cover * (1 - mask)  # a stump, in the open
+        misfit += 4 * (cover - mask).abs() if kind == "part" else 1.5 * mask * (1 - cover)
+        return Sheet(donor, kind, points, colours, paste, erase, change.abs().mean(0), misfit)
 
     def plain_sheet(
         self, donor: int, kind: str, image: Tensor, points: Tensor, paste: Tensor

@@ -1,9 +1,9 @@
 """Graft: real parts of the target's photos, warped onto the query until the model flips."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +22,13 @@ from cfxlib.graft.align import Finder
 from cfxlib.graft.blend import Canvas, Original, Pieces
 from cfxlib.graft.maps import blurred, inset, pixels_of, ramp
 from cfxlib.graft.search import Search
-from cfxlib.graft.stages import (
-    background,
-    shortlist,
-    try_objects,
-    try_parts,
-    try_regions,
-    warped_sheets,
-)
+from cfxlib.graft.stages import Stages
 from cfxlib.hashing import digest
 from cfxlib.method import Change, PositiveShare
 from cfxlib.models.classifier import Classifier
 
 VISIBLE = 2.5 / 255  # a pixel has changed when one of its channels has moved by more
-BLUNT = 1.25  # the score above which a graft must compete with the next stage's
+NO_FLIP = "no graft from these distractors flips the model where the photo may change"
 
 Within = Box | Path | Image.Image | np.ndarray | Tensor | None
 
@@ -89,74 +82,20 @@ def graft(
 ) -> Graft:
     """Graft parts of the distractors on the photo, using nothing of the model but its logits."""
     order = sorted(range(len(distractors[:max_distractors])), key=lambda n: digest(distractors[n]))
-    numbers = [-1, *order]  # of the distractors, in the order of `finder.images`
-
-    @cache
-    def original(index: int) -> Original:
-        view = views[1 + numbers[index]]
-        whole = view.photo()
-        return Original(whole, view.geometry.box(whole.size), photo.shape[1:])
-
-    def logits_of(images: Tensor) -> Tensor:
-        return torch.cat([clf(batch).float().cpu() for batch in images.split(16)])
-
-    def rough_margins(images: Tensor) -> Tensor:
-        with half_precision(clf.device):
-            return _margins(logits_of(images), target)
-
-    mask = _read_mask(within, original(0).photo.size)
-    allowed = _allowed(original(0), mask)
+    job = _Job(clf, [views[0], *(views[1 + n] for n in order)], order, target, within)
     finder = Finder(torch.cat([photo[None], distractors[order]]), clf.device)
-    canvas = Canvas(photo, finder.sharp(0), allowed)
-    margins, posed = shortlist(finder, rough_margins, donors, seed)
-    [before] = logits_of(photo[None])
+    stages = Stages(finder, job.rough_margins, donors, seed)
+    subject = finder.rough[0] if stages.registered else finder.sharp(0)
+    canvas = Canvas(photo, subject, job.allowed)
     # Logits have no natural scale, so the goal is set by the margins of real photos.
-    own = float(_margins(before[None], target))
-    goal = confidence * max(float(np.median(np.abs([*margins.values()]))), -0.35 * own, 1e-6)
-    source = int(before.index_fill(0, torch.tensor(target), -math.inf).argmax())
-
-    def finished(pieces: Pieces) -> tuple[Graft, float]:
-        """The full-size picture, with its margin in full precision."""
-        whole = canvas.render(pieces, original)
-        if mask is not None:
-            whole = Image.composite(whole, original(0).photo, mask)
-        image = views[0].geometry.image(whole)
-        steps = [canvas.blend(pieces[:count]) for count in range(1, len(pieces))]
-        logits = logits_of(torch.stack([*steps, image]))
-        parts, done = [], torch.zeros_like(allowed, dtype=torch.bool)
-        changed = (image - photo).abs().amax(0) > VISIBLE
-        for count, (piece, chances) in enumerate(zip(pieces, logits.softmax(1), strict=False), 1):
-            cover, sheet = canvas.cover(pieces[:count]), piece.sheet
-            if (new := (cover > 0.4 * cover.max()) & ~done).any():
-                where = original(0).enclose(new), float((changed & new).float().mean())
-                origin = new, finder.images[sheet.donor], sheet.points
-                after = chances[[source, target]].tolist()
-                parts.append(Part(numbers[sheet.donor], sheet.kind, *where, *after, *origin))
-                done = done | new
-        made = Graft(
-            image=image,
-            photo=whole,
-            parts=parts,
-            area=float(changed.float().mean()),
-            original=original(0),
-            source=source,
-            target=target,
-            before=tuple(before.softmax(0)[[source, target]].tolist()),
-        )
-        return made, float(_margins(logits, target)[-1])
+    goal = confidence * max(stages.usual_margin, -0.35 * job.margin)
 
     found: list[Graft] = []
-    taken = torch.zeros_like(allowed)
+    taken = torch.zeros_like(job.allowed)
     for _ in range(answers):
-        used = {numbers.index(part.distractor) for made in found for part in made.parts}
-        fresh = sorted(margins, key=used.__contains__)[
-            : min(donors, max(1, len(margins) - len(used)))
-        ]
-        search = Search(canvas, rough_margins, goal, 0.15 * goal, 20 * taken)
-        surest = sorted(margins, key=lambda donor: (donor in used, -margins[donor]))
-        made = _first_true_flip(
-            search, _stages(search, finder, fresh, surest, posed, seed), finished
-        )
+        search = Search(canvas, job.rough_margins, goal, 0.15 * goal, 20 * taken, {(): job.margin})
+        used = {1 + order.index(part.distractor) for made in found for part in made.parts}
+        made = job.first_true_flip(search, stages.run(search, used))
         if found and (made.reason or any(made.image.equal(other.image) for other in found)):
             break
         found.append(made)
@@ -165,44 +104,105 @@ def graft(
     return replace(found[0], others=found[1:], notes=notes)
 
 
-def _stages(
-    search: Search, finder: Finder, donors: list[int], surest: list[int], posed: bool, seed: int
-) -> Iterator[None]:
-    """Offer ever blunter changes, and pause whenever the best so far may be good enough."""
-    rivals = background(search, finder, donors[0])
-    if posed:
-        try_parts(search, *warped_sheets(search.canvas, finder, donors, seed), rivals)
-        if search.score(search.best()) < BLUNT:
-            yield
-    try_objects(search, finder, donors, posed)
-    if posed or search.score(search.best()) < BLUNT:
-        yield
-    for donor in surest[:3]:
-        try_regions(search, finder, donor)
-        yield
+class _Job:
+    """The model and the whole photos. The search sees only margins and previews."""
+
+    def __init__(
+        self, clf: Classifier, views: list[View], order: list[int], target: int, within: Within
+    ) -> None:
+        self.clf, self.views, self.order, self.target = clf, views, order, target
+        self.originals: dict[int, Original] = {}
+        self.mask = _read_mask(within, self.original(0).photo.size)
+        self.allowed = _allowed(self.original(0), self.mask)
+        self.before = self.logits(views[0].image[None])
+        self.source = int(_rivals(self.before, target).argmax())
+        self.rounds, self.margin = True, float(_margins(self.before, target))
+        try:  # not every model survives half precision
+            rough = float(self.rough_margins(views[0].image[None]))
+        except (TypeError, RuntimeError):
+            rough = math.nan
+        self.rounds = math.isclose(rough, self.margin, rel_tol=0.1, abs_tol=0.5)
+
+    def original(self, index: int) -> Original:
+        if index not in self.originals:
+            view, whole = self.views[index], self.views[index].photo()
+            crop = view.geometry.box(whole.size)
+            self.originals[index] = Original(whole, crop, view.image.shape[1:])
+        return self.originals[index]
+
+    def logits(self, images: Tensor) -> Tensor:
+        return torch.cat([self.clf(batch).float().cpu() for batch in images.split(16)])
+
+    def rough_margins(self, images: Tensor) -> Tensor:
+        with half_precision(self.clf.device) if self.rounds else nullcontext():
+            return _margins(self.logits(images), self.target)
+
+    def first_true_flip(self, search: Search, stages: Iterator[None]) -> Graft:
+        """The search's choice must flip again as a full-size picture, or the search goes on."""
+        safe, checked = search.least / 2, []
+        for _ in stages:
+            if search.score(search.best()) < math.inf:
+                search.trim()
+            while search.score(best := search.best()) < math.inf:
+                checked.append(self.finished(search.canvas, best))
+                if checked[-1][1] > safe:
+                    return checked[-1][0]
+                search.least = search.margins[best] + 0.1 * search.goal
+        checked.append(self.finished(search.canvas, search.best()))
+        made, margin = max(checked, key=lambda pair: pair[1])
+        return made if margin > 0 else replace(made, reason=NO_FLIP)
+
+    def finished(self, canvas: Canvas, pieces: Pieces) -> tuple[Graft, float]:
+        """The full-size picture, with its margin in full precision."""
+        query, classes = self.original(0), [self.source, self.target]
+        whole = canvas.render(pieces, self.original)
+        if self.mask is not None:
+            whole = Image.composite(whole, query.photo, self.mask)
+        image = self.views[0].geometry.image(whole)
+        changed = (image - canvas.image).abs().amax(0) > VISIBLE
+        # A piece that others all but cover is no part of its own.
+        steps, done = [], torch.zeros_like(changed)
+        for count, piece in enumerate(pieces, 1):
+            cover = canvas.cover(pieces[:count])
+            if (new := (cover > 0.4 * cover.max()) & ~done).sum() > 0.05 * done.sum():
+                steps.append((count, piece.sheet, new))
+                done = done | new
+        previews = [canvas.blend(pieces[:count]) for count, *_ in steps[:-1]]
+        logits = self.logits(torch.stack([*previews, image]))
+        parts = [
+            Part(
+                distractor=self.order[sheet.donor - 1],
+                kind=sheet.kind,
+                box=query.enclose(mask),
+                area=float((changed & mask).float().mean()),
+                source_probability=float(chances[self.source]),
+                target_probability=float(chances[self.target]),
+                mask=mask,
+                donor=self.views[sheet.donor].image,
+                points=sheet.points,
+            )
+            for (_, sheet, mask), chances in zip(steps, logits.softmax(1), strict=False)
+        ]
+        made = Graft(
+            image=image,
+            photo=whole,
+            parts=parts,
+            area=float(changed.float().mean()),
+            original=query,
+            source=self.source,
+            target=self.target,
+            before=tuple(self.before.softmax(1)[0, classes].tolist()),
+        )
+        return made, float(_margins(logits, self.target)[-1])
 
 
-def _first_true_flip(
-    search: Search, stages: Iterator[None], finished: Callable[[Pieces], tuple[Graft, float]]
-) -> Graft:
-    """The search sees only previews, so its choice must flip again as a full-size picture."""
-    safe, checked = search.least / 2, []
-    for _ in stages:
-        if search.score(search.best()) < math.inf:
-            search.trim()
-        while search.score(best := search.best()) < math.inf:
-            checked.append(finished(best))
-            if checked[-1][1] > safe:
-                return checked[-1][0]
-            search.least = search.margins[best] + 0.1 * search.goal
-    made, margin = max([*checked, finished(search.best())], key=lambda pair: pair[1])
-    reason = "no graft from these distractors flips the model where the photo may change"
-    return made if margin > 0 else replace(made, reason=reason)
+def _rivals(logits: Tensor, target: int) -> Tensor:
+    return logits.index_fill(1, torch.tensor(target), -math.inf)
 
 
 def _margins(logits: Tensor, target: int) -> Tensor:
     """How far the target leads the best other class."""
-    return logits[:, target] - logits.index_fill(1, torch.tensor(target), -math.inf).amax(1)
+    return logits[:, target] - _rivals(logits, target).amax(1)
 
 
 def _read_mask(within: Within, size: tuple[int, int]) -> Image.Image | None:

@@ -23,7 +23,7 @@ class Search:
     goal: float  # the margin beyond which more is no better
     least: float  # the margin below which a flip is too frail to count
     surcharge: Tensor  # (H, W), on what earlier answers have changed
-    margins: dict[Pieces, float] = field(default_factory=dict)
+    margins: dict[Pieces, float]  # at first, only that of no pieces
     costs: dict[Pieces, float] = field(default_factory=dict)
 
     def measure(self, *trials: Pieces) -> list[float]:
@@ -35,13 +35,13 @@ class Search:
     def cost(self, pieces: Pieces) -> float:
         """The root of the area, dearer for poor fits and seams, plus the share of stray change."""
         if pieces not in self.costs:
-            area = stray = change = torch.tensor(1e-9)
+            area = stray = 0.0
             for sheet, opacity in self.canvas.layers(pieces):
                 price = 1 + sheet.misfit + SEAM * (1 - opacity) * sheet.contrast + self.surcharge
-                area = area + (opacity * sheet.paste.maximum(sheet.erase) * price).mean()
-                stray = stray + (opacity * sheet.contrast * sheet.stray).mean()
-                change = change + (opacity * sheet.contrast).mean()
-            self.costs[pieces] = float(area.sqrt() + stray / (change + 1e-6))
+                area += float((opacity * sheet.paste.maximum(sheet.erase) * price).mean())
+                change = opacity * sheet.contrast
+                stray = max(stray, float((change * sheet.stray).sum() / (change.sum() + 1e-6)))
+            self.costs[pieces] = math.sqrt(area) + stray
         return self.costs[pieces]
 
     def score(self, pieces: Pieces) -> float:
@@ -91,13 +91,13 @@ class Search:
         before, margin = self.measure((), (piece,))
         if margin - before < 0.35 * (self.goal - before):
             return []
-        for _ in range(5):
+        for keeps in (0.55, 0.65, 0.75, 0.75, 0.75):
             x, y = (0.35 * (box[2:] - box[:2])).tolist()
             cuts = [[0, 0, -x, -y], [x, 0, 0, -y], [0, y, -x, 0], [x, y, 0, 0]]
             corners = box + torch.tensor(cuts)
             tiles = [sheet.tile(*corner.tolist()) for corner in corners]
             margins = self.measure(*((tile,) for tile in tiles))
-            if max(margins) - before < 0.75 * (min(margin, self.goal) - before):
+            if max(margins) - before < keeps * (min(margin, self.goal) - before):
                 break
             margin = max(margins)
             piece, box = tiles[margins.index(margin)], corners[margins.index(margin)]

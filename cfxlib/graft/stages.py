@@ -1,6 +1,6 @@
 """What the search is offered, from the gentlest change to the bluntest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise, product
 
@@ -13,24 +13,53 @@ from cfxlib.graft.maps import blurred, bounds, mirrored_in, pixels_of, ramp, sol
 from cfxlib.graft.search import Search
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose
+BLUNT = 1.25  # the score above which a graft must compete with the next stage's
 PARTS = 5
 
 
-def shortlist(
-    finder: Finder, margins_of: Callable[[Tensor], Tensor], count: int, seed: int
-) -> tuple[dict[int, float], bool]:
-    """The margins of twice `count` distractors, best first, and whether any shares the pose."""
-    query, *others = finder.rough
-    fitness = torch.tensor([match(query, other, seed).agreement for other in others])
-    if not (posed := bool(fitness.max() > POSED)):
-        # Then a whole object will move, so it should be large and not cut by its photo's edge.
-        enough = 0.18 * max(query.mask.shape)
-        fitness = torch.tensor([0.05 * min(1, o.radius / enough) - 0.1 * o.cut for o in others])
-    fitness, near = (each[: 2 * count] for each in fitness.sort(descending=True, stable=True))
-    margins = margins_of(finder.images[1 + near])
-    merit = fitness + 0.1 * (margins / margins.abs().median().clamp(min=1e-6)).clamp(max=1.5)
-    order = merit.argsort(descending=True, stable=True)
-    return dict(zip((1 + near[order]).tolist(), margins[order].tolist(), strict=True)), posed
+class Stages:
+    """Ranks the distractors, and offers a search what suits these pictures."""
+
+    def __init__(
+        self, finder: Finder, margins_of: Callable[[Tensor], Tensor], count: int, seed: int
+    ) -> None:
+        self.finder, self.count, self.seed = finder, count, seed
+        query, *others = finder.rough
+        fitness = torch.tensor([match(query, other, seed).agreement for other in others])
+        self.registered, self.posed = finder.is_registered(), bool(fitness.max() > POSED)
+        if self.registered:
+            fitness = -3 * (finder.images[1:] - query.image).abs().mean((1, 2, 3))
+        elif not self.posed:
+            # A whole object will move, so it should be large and not cut by its photo's edge.
+            enough = 0.18 * max(query.mask.shape)
+            fitness = torch.tensor([0.05 * min(1, o.radius / enough) - 0.1 * o.cut for o in others])
+        fitness, near = (each[: 2 * count] for each in fitness.sort(descending=True, stable=True))
+        margins = margins_of(finder.images[1 + near])
+        self.usual_margin = max(float(margins.abs().median()), 1e-6)
+        merit = fitness + 0.1 * (margins / self.usual_margin).clamp(max=1.5)
+        self.best = (1 + near[merit.argsort(descending=True, stable=True)]).tolist()
+        self.surest = (1 + near[margins.argsort(descending=True, stable=True)]).tolist()
+
+    def run(self, search: Search, used: set[int]) -> Iterator[None]:
+        """Offer ever blunter changes, and pause whenever the best so far may be good enough."""
+        finder = self.finder
+        donors = ([donor for donor in self.best if donor not in used] or self.best)[: self.count]
+        if self.registered:
+            for donor in donors[:2]:
+                try_regions(search, finder, donor)
+            yield
+        else:
+            rivals = background(search, finder, donors[0])
+            if self.posed:
+                try_parts(search, *warped_sheets(search.canvas, finder, donors, self.seed), rivals)
+                if search.score(search.best()) < BLUNT:
+                    yield
+            try_objects(search, finder, donors, self.posed)
+            if self.posed or search.score(search.best()) < BLUNT:
+                yield
+        for donor in sorted(self.surest, key=used.__contains__)[:3]:
+            try_regions(search, finder, donor)
+            yield
 
 
 def background(search: Search, finder: Finder, donor: int) -> list[Piece]:
@@ -96,7 +125,9 @@ def try_objects(search: Search, finder: Finder, donors: Sequence[int], posed: bo
     for donor, radius in product(donors, radii.tolist()):
         other = finder.sharp(donor)
         sheet = canvas.object_sheet(donor, "object", other, placement(query, other, centre, radius))
-        sheet = replace(sheet, misfit=sheet.misfit + (1.5 + 2 * (query.cut + other.cut) if posed else 0.3))
+        sheet = replace(
+            sheet, misfit=sheet.misfit + (1.5 + 2 * (query.cut + other.cut) if posed else 0.8)
+        )
         search.consider((sheet.whole,))
         if not posed:
             search.consider((Piece(sheet, ramp(blurred(sheet.paste, 3 * canvas.unit), 0, 0.3)),))

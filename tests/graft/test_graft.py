@@ -1,0 +1,189 @@
+"""The whole method, checked with the user's own code on what it returns."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw
+from torchvision import transforms
+
+import cfxlib
+from cfxlib.data.dataset import View
+from cfxlib.errors import CfxError
+from cfxlib.graft.graft import graft
+from cfxlib.plots.graft import graft_figure, graft_slider
+from cfxlib.plots.style import png
+
+AZURE, SCARLET = 6, 7  # two jays that differ only in the crown
+
+
+class Model(SimpleNamespace):
+    """Nothing but a function of the pixels."""
+
+    device = torch.device("cpu")
+
+    def __call__(self, images):
+        score = self.score(images)
+        return torch.stack([-score, score], 1)
+
+
+def run(score, photos, geometry=cfxlib.Geometry(), **settings):  # noqa: B008
+    views = [View(geometry.image(photo), geometry, photo.copy) for photo in photos]
+    images = torch.stack([view.image for view in views])
+    return graft(Model(score=score), images[0], images[1:], 1, views=views, **settings)
+
+
+def changed(made, photo):
+    return (np.asarray(made.photo) != np.asarray(photo)).any(2)
+
+
+@pytest.fixture(scope="module")
+def jays(birds):
+    query = next(bird for bird in birds.test if bird.label == AZURE)
+    return [query, *(bird for bird in birds.test if bird.label == SCARLET)][:4]
+
+
+@pytest.fixture(scope="module")
+def photos(jays):
+    return [bird.draw(400).photo for bird in jays]
+
+
+@pytest.fixture(scope="module")
+def red_crown(jays):
+    """A model that looks for red at the query's crown."""
+    crown = jays[0].view().part_masks["crown"]
+    return lambda x: 12 * (x[:, 0] - x[:, 2])[:, crown].mean(1) - 1
+
+
+@pytest.fixture(scope="module")
+def made(red_crown, photos):
+    return run(red_crown, photos)
+
+
+def noise(seed, size=(120, 90), spot=None):
+    pixels = np.random.default_rng(seed).integers(60, 100, (size[1], size[0], 3), dtype=np.uint8)
+    photo = Image.fromarray(pixels)
+    if spot:
+        ImageDraw.Draw(photo).ellipse(spot, "white")
+    return photo
+
+
+def bright(images):
+    return 300 * (images.mean(1) - 0.6).clamp(min=0).mean((1, 2)) - 0.5
+
+
+def test_the_users_own_pipeline_says_the_target_of_the_saved_file(bird_clf, birds, photos, tmp_path):
+    query = birds.test[0].draw(400).photo  # a finch
+    result = cfxlib.explain(bird_clf, query, photos[1:], SCARLET, method=graft)
+    saved = Image.open(result.save(tmp_path / "why") / "counterfactual.png")
+    steps = [transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor()]
+    steps.append(transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
+    logits = bird_clf.network(torch.stack([transforms.Compose(steps)(x) for x in (query, saved)]))
+    assert saved.size == (400, 400)
+    assert logits[0].argmax() != SCARLET == logits[1].argmax()
+
+
+def test_the_crown_changes_and_the_rest_is_bit_identical(made, jays, photos):
+    crown, moved = jays[0].draw(400).part_masks["crown"], changed(made, photos[0])
+    assert made.reason is None
+    assert moved[crown].mean() > 0.7
+    assert moved.sum() < 4 * crown.sum()
+    assert {part.kind for part in made.parts} == {"part"}
+
+
+def test_the_record_describes_the_picture(made, red_crown, photos):
+    record, seen = json.loads(json.dumps(made.record())), cfxlib.Geometry().image(made.photo)
+    steps = ((seen - cfxlib.Geometry().image(photos[0])) * 255).round().abs().amax(0)
+    assert record["area"] == pytest.approx((steps > 2).float().mean())
+    chance = torch.sigmoid(2 * red_crown(seen[None]))
+    assert record["parts"][-1]["target_probability"] == pytest.approx(float(chance), abs=1e-5)
+    left, top, right, bottom = record["parts"][0]["box"]
+    assert changed(made, photos[0])[top:bottom, left:right].mean() > 0.5
+
+
+def test_the_order_of_the_distractors_does_not_matter(made, red_crown, photos):
+    again = run(red_crown, [photos[0], *photos[:0:-1]])
+    assert again.photo.tobytes() == made.photo.tobytes()
+    assert [2 - part.distractor for part in again.parts] == [part.distractor for part in made.parts]
+
+
+def test_further_answers_differ_and_flip(red_crown, photos):
+    first = run(red_crown, photos, answers=2)
+    [second] = first.others
+    assert red_crown(torch.stack([first.image, second.image])).min() > 0
+    assert first.parts[0].distractor != second.parts[0].distractor
+
+
+def test_a_model_that_reads_the_background_is_shown_to(photos):
+    tagged = [photo.copy() for photo in photos]
+    for photo in tagged[1:]:
+        ImageDraw.Draw(photo).rectangle((30, 30, 70, 70), "magenta")
+    made = run(lambda x: 10 * (x[:, 0] - x[:, 1])[:, 6:26, 6:26].mean((1, 2)) - 5, [photos[0], *tagged[1:]])
+    moved = changed(made, photos[0])
+    assert made.reason is None
+    assert [part.kind for part in made.parts] == ["background"]
+    assert moved[:120, :120].sum() == moved.sum()
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (48, 80)])
+def test_with_no_object_the_region_that_counts_is_found(shape):
+    photos = [noise(0), noise(1, spot=(80, 20, 96, 36)), noise(2, spot=(80, 20, 96, 36))]
+    geometry = cfxlib.Geometry(shape)
+    made = run(bright, photos, geometry)
+    moved = changed(made, photos[0])
+    assert bright(geometry.image(made.photo)[None]) > 0
+    assert moved[28, 88] and moved.mean() < 0.15
+    assert {part.kind for part in made.parts} == {"region"}
+
+
+@pytest.mark.parametrize("form", ["box", "array", "tensor", "image", "file"])
+def test_nothing_changes_outside_within(form, tmp_path):
+    mask = np.zeros((90, 120), bool)
+    mask[10:80, 5:50] = True
+    Image.fromarray(mask).save(tmp_path / "mask.png")
+    forms = {"box": (5, 10, 50, 80), "array": mask, "tensor": torch.tensor(mask)}
+    forms |= {"image": Image.fromarray(mask), "file": tmp_path / "mask.png"}
+    donor = noise(1, spot=(70, 20, 110, 60))
+    ImageDraw.Draw(donor).ellipse((18, 40, 36, 58), "white")
+    made = run(bright, [noise(0), donor], cfxlib.Geometry((48, 80)), within=forms[form])
+    assert made.reason is None
+    assert not changed(made, noise(0))[~mask].any()
+
+
+@pytest.mark.parametrize("within", [(0, 0, 3, 90), (50, 50, 40, 40), np.ones((9, 12))])
+def test_a_mask_that_cannot_be_meant_is_refused(within):
+    with pytest.raises(CfxError, match="within"):
+        run(bright, [noise(0), noise(1)], cfxlib.Geometry(32, 32), within=within)
+
+
+def test_it_gives_up_when_nothing_flips_and_its_figure_says_so():
+    made = run(bright, [noise(0), noise(1)], cfxlib.Geometry((32, 32)), answers=2)
+    assert "no graft" in made.reason and not made.others
+    assert "No graft" in graft_figure(made, ["dark", "bright"]).get_suptitle()
+
+
+def test_a_model_that_cannot_run_in_half_precision_is_run_in_full():
+    def score(images):
+        grey = torch.nn.functional.conv2d(images, torch.full((1, 3, 1, 1), 1 / 3))
+        return bright(torch.from_numpy(grey.numpy()))  # NumPy has no bfloat16
+
+    made = run(score, [noise(0), noise(1, spot=(80, 20, 96, 36))], cfxlib.Geometry((32, 32)))
+    assert bright(made.image[None]) > 0
+
+
+def test_a_graft_has_detail_that_the_model_cannot_see():
+    stripes = np.tile(np.array([155, 255], np.uint8), (256, 128))
+    photos = [Image.new("RGB", (256, 256), "gray"), Image.fromarray(stripes).convert("RGB")]
+    made = run(lambda x: 20 * x.mean((1, 2, 3)) - 14, photos, cfxlib.Geometry((32, 32)))
+    assert np.abs(np.diff(np.asarray(made.photo)[..., 0].astype(int))).max() > 90
+
+
+def test_the_figure_and_the_slider_take_names_as_text(made):
+    names = ["$a^{", "<b>x</b>"]
+    figure, slider = graft_figure(made, names), graft_slider(made, names)
+    assert png(figure).startswith(b"\x89PNG")
+    numbers = [text.get_text() for text in figure.axes[0].texts]
+    assert numbers == [str(n + 1) for n in range(len(made.parts))]
+    assert "<b>" not in slider and "&lt;b&gt;" in slider and "http" not in slider

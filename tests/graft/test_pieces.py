@@ -1,0 +1,89 @@
+"""Warps, masks and the search, against answers that can be worked out by hand."""
+
+import cmath
+
+import pytest
+import torch
+from torch.nn.functional import normalize
+
+from cfxlib.graft.align import Subject, match, parts_of, placement, warp
+from cfxlib.graft.blend import Canvas
+from cfxlib.graft.maps import lattice, pixels_of, sampled, solid, without
+from cfxlib.graft.search import Search
+
+PIXELS = pixels_of(torch.empty(96, 128))
+POINTS = lattice((40, 24, 88, 72), 8, 8).flatten()
+FEATURES = normalize(torch.randn(64, 384, generator=torch.Generator().manual_seed(0)), dim=1)
+
+
+def subject(points):
+    mask = (PIXELS[..., None] - points).abs().amin(2) < (points[1] - points[0]).abs() * 0.72
+    return Subject(torch.zeros(3, 96, 128), mask.float(), points, FEATURES, torch.ones(64))
+
+
+def warp_error(moved, given=None):
+    """How far, at most, the warp that is fitted to `given` points lies from the true one."""
+    query, donor = subject(POINTS), subject(moved(POINTS) if given is None else given)
+    found = warp(match(query, donor, seed=0), query)
+    return (found - moved(PIXELS))[28:68, 44:84].abs().max()
+
+
+@pytest.mark.parametrize(
+    "moved",
+    [
+        lambda z: z + 9 - 4j,
+        lambda z: cmath.rect(0.8, 0.5) * (z - 64 - 48j) + 60 + 50j,
+        lambda z: 128 - z.conj(),
+    ],
+    ids=["shifted", "turned and shrunk", "mirrored"],
+)
+def test_a_rigid_move_is_recovered(moved):
+    assert warp_error(moved) < 0.1
+
+
+def test_wrong_matches_do_not_bend_the_warp():
+    given = POINTS + 9
+    given[5::7] = given[5::7].roll(4)
+    assert warp_error(lambda z: z + 9, given) < 1
+
+
+def test_the_warp_follows_a_bend_that_no_rigid_move_can():
+    # The bend is 6 pixels deep, so the best rigid move is about 3 out.
+    assert warp_error(lambda z: z + 6j * ((z.real - 64) / 20) ** 2) < 2
+
+
+def test_a_placed_object_has_the_size_and_the_place_asked_for():
+    query, donor = subject(POINTS), subject(POINTS + 20)
+    points = placement(query, donor, torch.tensor(30 + 40j), radius=15)
+    placed = sampled(donor.mask[None], points)[0]
+    assert placed.sum() == pytest.approx(torch.pi * 15**2, rel=0.05)
+    assert ((placed * PIXELS).sum() / placed.sum() - (30 + 40j)).abs() < 1
+
+
+def test_parts_share_out_every_pixel():
+    torch.testing.assert_close(parts_of(subject(POINTS), 5).sum(0), torch.ones(96, 128))
+
+
+def test_a_filled_hole_keeps_nothing_of_what_was_in_it():
+    hole = (PIXELS - 64 - 48j).abs() < 25
+    green = torch.tensor([0.2, 0.6, 0.3])[:, None, None].expand(3, 96, 128)
+    torch.testing.assert_close(without(green.where(~hole, 1.0), hole), green, atol=1e-4, rtol=0)
+
+
+def test_a_solid_mask_has_no_hole_and_no_speck():
+    distance = (PIXELS - 50 - 48j).abs()
+    mask = solid(((distance > 15) & (distance < 25)) | ((PIXELS - 115 - 10j).abs() < 3), 25)
+    assert (mask[48, 50], mask[10, 115]) == (1, 0)
+
+
+def test_the_search_takes_the_tiles_that_count_and_no_others():
+    def margins_of(images):  # two cells of a 3 x 4 grid count, and both are needed
+        return images[:, :, :32, :32].mean((1, 2, 3)) + images[:, :, 64:, 96:].mean((1, 2, 3)) - 1.2
+
+    ones = torch.ones(96, 128)
+    canvas = Canvas(torch.zeros(3, 96, 128), subject(POINTS), ones)
+    sheet = canvas.plain_sheet(1, "region", torch.ones(3, 96, 128), PIXELS, ones)
+    tiles = [sheet.tile(x, y, x + 32, y + 32) for y in (0, 32, 64) for x in (0, 32, 64, 96)]
+    search = Search(canvas, margins_of, 0.3, 0.05, 0 * ones, {(): -1.2})
+    search.grow(tiles)
+    assert set(search.best()) == {tiles[0], tiles[11]}
