@@ -1,77 +1,105 @@
 """What the search is offered, from the gentlest change to the bluntest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise, product
 
 import torch
 from torch import Tensor
 
-from cfxlib.graft.align import Finder, match, parts_of, placement, warp
-from cfxlib.graft.blend import Piece
-from cfxlib.graft.maps import blurred, bounds, pixels_of, ramp, solid
+from cfxlib.graft.align import Finder, likeness, match, parts_of, placement, warp
+from cfxlib.graft.blend import Canvas, Piece, Sheet
+from cfxlib.graft.maps import blurred, bounds, mirrored_in, pixels_of, ramp, solid
 from cfxlib.graft.search import Search
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose
+BLUNT = 1.25  # the score above which a graft must compete with the next stage's
 PARTS = 5
 
 
-def shortlist(
-    finder: Finder, margins_of: Callable[[Tensor], Tensor], count: int, seed: int
-) -> tuple[dict[int, float], bool]:
-    """The margins of twice `count` distractors, best first, and whether any shares the pose."""
-    query, *others = finder.rough
-    fitness = torch.tensor([match(query, other, seed).agreement for other in others])
-    if not (posed := bool(fitness.max() > POSED)):
-        # Then a whole object will move, so it should be large and not cut by its photo's edge.
-        enough = 0.18 * max(query.mask.shape)
-        fitness = torch.tensor([0.05 * min(1, o.radius / enough) - 0.1 * o.cut for o in others])
-    fitness, near = (each[: 2 * count] for each in fitness.sort(descending=True, stable=True))
-    margins = margins_of(finder.images[1 + near])
-    merit = fitness + 0.1 * (margins / margins.abs().median().clamp(min=1e-6)).clamp(max=1.5)
-    order = merit.argsort(descending=True, stable=True)
-    return dict(zip((1 + near[order]).tolist(), margins[order].tolist(), strict=True)), posed
+class Stages:
+    """Ranks the distractors, and offers a search what suits these pictures."""
+
+    def __init__(
+        self, finder: Finder, margins_of: Callable[[Tensor], Tensor], count: int, seed: int
+    ) -> None:
+        self.finder, self.count, self.seed = finder, count, seed
+        query, *others = finder.rough
+        fitness = torch.tensor([match(query, other, seed).agreement for other in others])
+        self.registered, self.posed = finder.is_registered(), bool(fitness.max() > POSED)
+        if self.registered:
+            fitness = -3 * (finder.images[1:] - query.image).abs().mean((1, 2, 3))
+        elif not self.posed:
+            # A whole object will move, so it should be large and not cut by its photo's edge.
+            enough = 0.18 * max(query.mask.shape)
+            fitness = torch.tensor([0.05 * min(1, o.radius / enough) - 0.1 * o.cut for o in others])
+        fitness, near = (each[: 2 * count] for each in fitness.sort(descending=True, stable=True))
+        margins = margins_of(finder.images[1 + near])
+        self.usual_margin = max(float(margins.abs().median()), 1e-6)
+        merit = fitness + 0.1 * (margins / self.usual_margin).clamp(max=1.5)
+        self.best = (1 + near[merit.argsort(descending=True, stable=True)]).tolist()
+        self.surest = (1 + near[margins.argsort(descending=True, stable=True)]).tolist()
+
+    def run(self, search: Search, used: set[int]) -> Iterator[None]:
+        """Offer ever blunter changes, and pause whenever the best so far may be good enough."""
+        finder = self.finder
+        donors = ([donor for donor in self.best if donor not in used] or self.best)[: self.count]
+        if self.registered:
+            for donor in donors[:2]:
+                try_regions(search, finder, donor)
+            yield
+        else:
+            rivals = background(search, finder, donors[0])
+            if self.posed:
+                try_parts(search, *warped_sheets(search.canvas, finder, donors, self.seed), rivals)
+                if search.score(search.best()) < BLUNT:
+                    yield
+            try_objects(search, finder, donors, self.posed)
+            if self.posed or search.score(search.best()) < BLUNT:
+                yield
+        for donor in sorted(self.surest, key=used.__contains__)[:3]:
+            try_regions(search, finder, donor)
+            yield
 
 
 def background(search: Search, finder: Finder, donor: int) -> list[Piece]:
     """The part of a distractor's background that sways the model, if any does."""
-    objects = finder.sharp(0).mask.maximum(finder.sharp(donor).mask)
-    outside = 1 - ramp(blurred(objects, 4 * search.canvas.unit), 0.05, 0.4)
-    sheet = search.canvas.plain_sheet(donor, "background", finder.images[donor], outside)
+    ours, theirs = (blurred(finder.sharp(n).mask, 3 * search.canvas.unit) for n in (0, donor))
+    points, outside = mirrored_in(theirs > 0.02), 1 - ramp(ours, 0.1, 0.5)
+    sheet = search.canvas.plain_sheet(donor, "background", finder.images[donor], points, outside)
     return search.spot(replace(sheet, stray=0.25))
 
 
-def try_parts(
-    search: Search, finder: Finder, donors: Sequence[int], rivals: list[Piece], seed: int
-) -> None:
-    """Parts of one warped distractor at a time, so that they make one animal."""
-    canvas, query = search.canvas, search.canvas.subject
-    pairs = {donor: match(query, finder.sharp(donor), seed) for donor in donors}
-    agreement = max(pair.agreement for pair in pairs.values())
-    sheets = [
-        canvas.object_sheet(
-            donor,
-            "part",
-            finder.sharp(donor),
-            warp(pair, query),
-            3 * (1 - pair.agreement / agreement),
-        )
-        for donor, pair in pairs.items()
-    ]
-    # Where most of the warped distractors differ from the query in one way, the classes differ.
+def warped_sheets(
+    canvas: Canvas, finder: Finder, donors: Sequence[int], seed: int
+) -> tuple[list[Sheet], Tensor]:
+    """Each distractor in the query's pose, and a map (H, W) of where the two classes differ."""
+    query, sheets, cosines, agreement = canvas.subject, [], [], 0.0
+    for donor in donors:
+        other = finder.sharp(donor)
+        pairs = match(query, other, seed)
+        sheets.append(canvas.object_sheet(donor, "part", other, warp(pairs, query)))
+        cosines.append(likeness(query, other, sheets[-1].points))
+        agreement = max(agreement, pairs.agreement)
+    fits = query.spread(torch.stack(cosines, 1))  # (donors, H, W)
+    # Where most of the warped distractors depart from the query in one way, the classes differ.
     wholes = torch.stack([canvas.blend((sheet.whole,)) for sheet in sheets])
     usual = wholes.median(0).values
     differs = blurred(usual - canvas.image, 3.5 * canvas.unit).norm(dim=0)
     telling = ramp(differs / differs.max().clamp(min=1e-6), 0.15, 0.7)
-    stray = min(1, STRAY * agreement**2) * (1 - telling)
     # An odd one out has the colour of its lamp, say, and not of its class.
-    oddness = blurred(wholes - usual, 8 * canvas.unit).norm(dim=1)
-    oddness = (oddness * query.mask).sum((1, 2)) / query.mask.sum().clamp(min=1)
-    sheets = [
-        replace(sheet, trim=agreement - 0.1, stray=stray, misfit=sheet.misfit + 3 * odd)
-        for sheet, odd in zip(sheets, oddness, strict=True)
-    ]
+    oddness = ((wholes - usual) * query.mask).sum((2, 3)).norm(dim=1) / (query.mask.sum() + 1)
+    misfits = 15 * (fits.amax(0) - fits) + 6 * oddness[:, None, None]
+    stray = min(1, 1.7 * agreement**2) * (1 - telling)  # the map is only as good as the warps
+    return [
+        replace(sheet, misfit=sheet.misfit + misfit, stray=stray, trim=agreement - 0.1)
+        for sheet, misfit in zip(sheets, misfits, strict=True)
+    ], telling
 
+
+def try_parts(search: Search, sheets: list[Sheet], telling: Tensor, rivals: list[Piece]) -> None:
+    """Parts of one warped distractor at a time, so that they make one animal."""
+    query = search.canvas.subject
     marks = solid(telling > 0.35, query.radius)
     search.consider(*((Piece(sheet, marks),) for sheet in sheets))
     before, *after = search.measure((), *((sheet.whole,) for sheet in sheets))
@@ -86,26 +114,29 @@ def try_parts(
         search.grow([*rivals, *(Piece(sheet, weight) for weight in weights)])
 
 
-STRAY = 1.5
-
-
-def try_objects(search: Search, finder: Finder, donors: Sequence[int], rivals: list[Piece]) -> None:
-    """Whole objects with no warp, in three sizes, with and without the query's object erased."""
-    canvas = search.canvas
-    for donor, radius in product(donors, (34, 45, 58)):
-        points = placement(canvas.subject, finder.sharp(donor), radius * canvas.unit)
-        sheet = canvas.object_sheet(donor, "object", finder.sharp(donor), points, 0.3)
-        on_top = Piece(sheet, ramp(blurred(sheet.paste, 3 * canvas.unit), 0, 0.3))
-        search.consider((sheet.whole,), (on_top,))
-    search.grow(rivals, search.best())
+def try_objects(search: Search, finder: Finder, donors: Sequence[int], posed: bool) -> None:
+    """Whole objects with no warp, in a few sizes."""
+    canvas, query = search.canvas, search.canvas.subject
+    # With no pose in common, the query's mask is in doubt too: it gives neither size nor outline.
+    radii = (
+        query.radius * torch.tensor([1, 1.3]) if posed else canvas.unit * torch.tensor([34, 45, 58])
+    )
+    centre = query.points.mean() if posed else query.focus
+    for donor, radius in product(donors, radii.tolist()):
+        other = finder.sharp(donor)
+        sheet = canvas.object_sheet(donor, "object", other, placement(query, other, centre, radius))
+        sheet = replace(
+            sheet, misfit=sheet.misfit + (1.5 + 2 * (query.cut + other.cut) if posed else 0.8)
+        )
+        search.consider((sheet.whole,))
+        if not posed:
+            search.consider((Piece(sheet, ramp(blurred(sheet.paste, 3 * canvas.unit), 0, 0.3)),))
 
 
 def try_regions(search: Search, finder: Finder, donor: int) -> None:
     """Tiles of a distractor as it is. All of them together are the distractor, which flips."""
-    canvas, start = search.canvas, search.best()
-    sheet = canvas.plain_sheet(
-        donor, "region", finder.images[donor], torch.ones_like(canvas.allowed)
-    )
+    canvas, start, image = search.canvas, search.best(), finder.images[donor]
+    sheet = canvas.plain_sheet(donor, "region", image, pixels_of(image), torch.ones_like(image[0]))
     left, top, right, bottom = bounds(canvas.allowed > 0)
     across, down = (
         pairwise(torch.linspace(*ends, 4).tolist()) for ends in ((left, right), (top, bottom))
@@ -113,4 +144,5 @@ def try_regions(search: Search, finder: Finder, donor: int) -> None:
     tiles = [sheet.tile(x[0], y[0], x[1], y[1]) for x, y in product(across, down)]
     tiles += search.spot(sheet)
     search.grow(tiles)
-    search.grow(tiles, start)
+    if search.margins[start] < search.least:
+        search.grow(tiles, start)
