@@ -17,7 +17,7 @@
 # ```{admonition} Goals
 # - Steer a diffusion model with a classifier's gradient, and filter that gradient by consensus.
 # - Choose a target that is near the photo, as the classifier sees it.
-# - Confine the change to $k$ concepts, and each concept to its place.
+# - Confine the change to $k$ concepts, and test whether they really cause it.
 #
 # About 25 minutes to read, and one or two to run in the `demo` profile.
 # ```
@@ -36,38 +36,40 @@ from itertools import pairwise
 import torch
 from IPython.display import HTML
 
+import cfxlib
+from cfxlib.concepts.channels import concept_layer, layer_gradient, watching
+from cfxlib.concepts.relevance import References
 from cfxlib.course.lab import Lab
-from cfxlib.course.showing import compare, curves, say, show, show_results, value
+from cfxlib.course.showing import contrast, curves, say, show, show_results, value
 from cfxlib.course.tables import stored
-from cfxlib.data.geometry import resized
-from cfxlib.diffusion.concepts import class_gradient, select_concepts
-from cfxlib.diffusion.relevance import References
-from cfxlib.diffusion.sampler import generate, paint, seeded_noise, timesteps
+from cfxlib.diffusion.ldce import suited_angle
+from cfxlib.diffusion.sampler import seeded_noise, timesteps
 from cfxlib.diffusion.targets import choose_target
+from cfxlib.evaluation.protocol import Query
 from cfxlib.models.labels import known_labels
 from cfxlib.models.predicting import predict
-from cfxlib.plots.painting import difference, painting_figure, painting_player
+from cfxlib.plots.diffusion import difference, painting_figure, painting_player
 from cfxlib.plots.style import sheet
 from cfxlib.words import short
 
 # %%
 lab = Lab(profile, data, seed, queries, family="diffusion")
 clf, model, query = lab.clf, lab.painter, lab.examples[example]
-image, target = query.sample.view(clf.geometry).image[None], query.target
+result = lab.explain(query, "cola-dce", k=k)
+photo, target, concepts = result.original.image, query.target, result.details.concepts
 references = References(clf, lab.data.train)
-painted = paint(model, clf, image, [target], lab.settings("cola-dce", k=k), keep_frames=True)
 
 # %% tags=["remove-input"]
 show(
-    painting_figure(painted, clf.classes, references),
-    f"A counterfactual and its strongest concepts, after the paper's Figures 1, 2 ({lab.about}).",
+    painting_figure(clf, photo, result.image, target, concepts, references),
+    f"A counterfactual and its first concepts, after the paper's Figures 1 and 2 ({lab.about}).",
 )
 
 # %% [markdown]
 # The top row is the explanation. Each row under it is one **concept**: a channel of a late layer of
-# the classifier. The bar says whether the target needs more or less of it, the next picture says
-# where, and the strip shows what the channel responds to in other photos. The rest of the chapter
-# builds this figure.
+# the classifier. The bar says how much of the change in the classifier's mind that concept carried,
+# the map says where it grew or faded, and the strip shows what it responds to in other photos. The
+# rest of the chapter builds this figure.
 #
 # ## Diffusion in brief
 #
@@ -84,11 +86,29 @@ show(
 # a slightly earlier time. That is one step of the DDIM sampler {cite:p}`song2021`. Many steps turn
 # pure noise into a picture. The denoiser can be told a class, or left without one.
 
+
+# %%
+def ddim_step(latents, noise, now, then):
+    """From the signal `now` to the signal `then`, given a guess of the noise."""
+    clean = (latents - (1 - now) ** 0.5 * noise) / now**0.5
+    return then**0.5 * clean + (1 - then) ** 0.5 * noise
+
+
+def generate(labels, steps=15):
+    wanted, no_class = (model.conditions(model.classes, c) for c in (labels, [None] * len(labels)))
+    shape = (len(labels), *model.encode(photo[None]).shape[1:])
+    latents = seeded_noise(shape, seed).to(model.device)
+    for now, then in pairwise(timesteps(model, 0.004, steps)):
+        free = model.noise(latents, now, no_class)
+        noise = free + 3 * (model.noise(latents, now, wanted) - free)  # the class, made louder
+        latents = ddim_step(latents, noise, model.signal(now), model.signal(then))
+    return model.decode(latents)
+
+
 # %% tags=["hide-input"]
-if model.classes:  # a model that takes prompts has no list of classes
-    labels = list(range(len(model.classes)))[:12]
+if names := model.classes[:12]:  # a model that takes prompts has no list of classes
     show(
-        sheet(generate(model, labels, steps=15).split(6), [model.classes[n] for n in labels]),
+        sheet(generate(range(len(names))).split(6), names),
         f"One unselected sample a class, from pure noise ({lab.data.name}, {model.size} pixels). "
         "This is a small model that trains on a CPU.",
     )
@@ -115,37 +135,58 @@ if model.classes:  # a model that takes prompts has no list of classes
 # $$ (ldce)
 #
 # $\Delta$ gates and scales the push, but is never added: the change is the classifier's.
+#
+# `cfxlib.guide` runs the DDIM loop from a noised photo. At each step it asks a **guidance rule**
+# what to add to $\epsilon_u$, and hands it $\Delta$ and its guess of the finished picture. So LDCE
+# is two small functions and a rule.
 
-# %% tags=["nbval-check-output"]
-s = lab.settings("ldce", sampler="paper", steps=2, angle=70)  # the paper takes 191 steps
-no_class, wanted = (model.conditions(clf.classes, [c]) for c in (None, target))
-times, z0 = timesteps(model, s.signal, s.steps), model.encode(image)
-a = model.signal(times[0])
-z = a**0.5 * z0 + (1 - a) ** 0.5 * seeded_noise(z0.shape[1:], [0]).to(z0)
-for now, then in pairwise(times):
-    z, a, b = z.detach().requires_grad_(), model.signal(now), model.signal(then)
-    free = model.noise(z, now, no_class)
-    delta = (model.noise(z, now, wanted) - free).detach()
-    guess = resized(model.decode((z - (1 - a) ** 0.5 * free) / a**0.5), 224).clamp(0, 1)
-    [g_c] = torch.autograd.grad(clf(guess).log_softmax(1)[0, target], z, retain_graph=True)
-    [g_d] = torch.autograd.grad((guess.cpu() - image).abs().sum(), z)
-    u = -g_c * (torch.cosine_similarity(-g_c, delta, eps=1e-20).acos().rad2deg() <= s.angle)
-    push = s.class_weight * u / u.norm() + s.distance_weight * g_d / g_d.norm()
-    noise = free + s.scale * delta.norm() * push
-    z = b**0.5 * (z - (1 - a) ** 0.5 * noise) / a**0.5 + (1 - b) ** 0.5 * noise
-
-ours = resized(model.decode(z), 224).clamp(0, 1).cpu()
-assert (paint(model, clf, image, [target], s).images - ours).abs().mean() < 0.005
-print("latent:", tuple(z.shape), "- times:", times)
-
-# %% [markdown]
-# From here on the `demo` and `photos` profiles use the library's fast settings of this sampler,
-# which chapter 7 explains and compares with the paper's. The slider shows the sampler's guess of
-# the finished picture at each step, beside what has changed so far. The probability under it can
-# jump about, because the classifier is shown each guess moved a little.
 
 # %%
-HTML(painting_player(painted, clf.classes))
+def consensus(push, delta):
+    """The paper's 45° is for 3 channels; with more, a wider angle lets as much through."""
+    angles = torch.cosine_similarity(push, delta, eps=1e-20).clamp(-1, 1).acos().rad2deg()
+    return push * (angles <= suited_angle(push.shape[1]))
+
+
+def guidance(step, score, s=3, lambda_c=7, lambda_d=0.3):
+    """What to add to the noise so that `score` rises. Noise is taken away, hence the minus."""
+    u = consensus(-step.gradient(score), step.delta)
+    g_d = step.gradient((step.guess - step.photo).abs().sum())
+    u, g_d = (vector / vector.norm().clamp(min=1e-30) for vector in (u, g_d))
+    return s * step.delta.norm() * (lambda_c * u + lambda_d * g_d)
+
+
+def my_ldce(clf, photo, distractors, target, *, diffusion, steps=20, size=None):
+    def rule(step):
+        return guidance(step, step.log_odds(step.guess))
+
+    return cfxlib.guide(clf, photo, target, rule, diffusion=diffusion, steps=steps, size=size)
+
+
+# %% [markdown]
+# The paper takes 191 steps. `guide` takes shortcuts that save time, which chapter 7 lists, and its
+# few steps must each push harder: $\lambda_c$ is 7 here, and 2.3 in the paper. The target's log
+# odds stand in for its log probability, since the two gradients differ only in length. Two steps
+# are enough to check our method against the library's.
+
+
+# %% tags=["nbval-check-output"]
+def agrees(mine, name, **settings):
+    angle = suited_angle(model.denoiser.config.in_channels)
+    usual = {"sampler": "fast", "angle": angle, "distance_weight": 0.3}
+    ours = lab.explain(query, mine, steps=2, **settings)
+    theirs = lab.explain(query, name, steps=2, **usual, **settings)
+    return bool((ours.image - theirs.image).abs().mean() < 0.1 * (ours.image - photo).abs().mean())
+
+
+print("the same picture as the library's:", agrees(my_ldce, "ldce"))
+
+# %% [markdown]
+# The slider shows the sampler's guesses on the way to the opening picture, each beside what has
+# changed so far.
+
+# %% tags=["remove-input"]
+HTML(painting_player(clf, photo, result.details, target))
 
 # %% [markdown]
 # ## Local targets
@@ -159,11 +200,12 @@ HTML(painting_player(painted, clf.classes))
 
 # %%
 for kind in ("wordnet", "activation", "attribution"):
-    chosen = choose_target(kind, clf, image[0], references, lab.data, seed)
+    chosen = choose_target(kind, clf, photo, references, lab.data, seed)
     print(f"{kind:>12}: {short(clf.classes[query.source])} -> {short(clf.classes[chosen])}")
 
 # %% [markdown]
-# The three need not agree, and chapter 6 measures them. Elsewhere we keep the targets of the swap
+# The three need not agree, and chapter 6 measures them. `cfxlib.explain` gives `cola-dce` the near
+# miss by relevance when it has data and no target. This chapter keeps the targets of the swap
 # chapters, so that both families answer the same questions.
 #
 # ## Concepts, and their places
@@ -178,185 +220,228 @@ for kind in ("wordnet", "activation", "attribution"):
 # \frac{\partial A}{\partial x}
 # $$ (concepts)
 
-# %% tags=["nbval-check-output"]
-targets = torch.tensor([target], device=clf.device)
-concepts = select_concepts(clf, image, targets, k, spatial=0.4)
-x, seen = image.clone().requires_grad_(), []
-layer = clf.network.get_submodule(concepts.layer)
-with layer.register_forward_hook(lambda _m, _i, output: seen.append(output) or output.clone()):
-    logits = clf.network(clf.normalise(x))
-[slope] = torch.autograd.grad(logits[0, target], seen[0], retain_graph=True)  # (1, C, 7, 7)
-theta = slope.abs() >= 0.4 * slope.abs().amax((2, 3), keepdim=True)
-theta[:, slope[0].sum((1, 2)).abs().argsort(descending=True)[k:]] = False
-[at_layer] = torch.autograd.grad(logits.log_softmax(1)[0, target], seen[0], retain_graph=True)
-[g_c] = torch.autograd.grad(seen[0], x, theta * at_layer)
 
-theirs, _ = class_gradient(clf, image, targets, concepts)
-assert torch.equal(theta, concepts.mask)
-assert torch.allclose(g_c / g_c.norm(), theirs / theirs.norm(), atol=1e-4)
-print("layer:", concepts.layer, "- strongest concept:", int(concepts.channels[0, 0]))
+# %% tags=["nbval-check-output"]
+def concept_mask(slope, k, at_random, seed):
+    """Theta, from the gradient (C, h, w) at the layer."""
+    strength = seeded_noise([len(slope)], seed) if at_random else slope.sum((1, 2)).abs()
+    theta = slope.abs() >= 0.4 * slope.abs().amax((1, 2), keepdim=True)
+    theta[strength.argsort(descending=True)[k:]] = False
+    return theta
+
+
+def my_cola_dce(
+    clf, photo, distractors, target, *, diffusion, seed, k=20, at_random=False, steps=20, size=None
+):
+    layer = concept_layer(clf)
+    theta = concept_mask(layer_gradient(clf, photo, target, layer), k, at_random, seed)
+
+    def rule(step):
+        with watching(clf.network, layer) as seen:  # seen[0] is A
+            score = step.log_odds(step.guess)
+        [at_layer] = torch.autograd.grad(score, seen[0])
+        return guidance(step, (theta * at_layer * seen[0]).sum())  # its gradient is g_c
+
+    return cfxlib.guide(clf, photo, target, rule, diffusion=diffusion, steps=steps, size=size)
+
+
+print("concepts are read at", concept_layer(clf))
+print("the same picture as the library's:", agrees(my_cola_dce, "cola-dce", k=k))
 
 # %% [markdown]
 # The last gradient starts from the layer's own tensor. Zeroing the gradient with a hook would not
 # do in a ResNet, where most of it flows *around* the layer through the skip connection.
 #
+# ## Do the concepts cause the change?
+#
+# A figure that names concepts claims that they are the cause. Test that with a control: the same
+# method, through $k$ channels drawn at random. If those flip as many photos, the names mean
+# nothing. The table also asks a **judge**, a second classifier that never guides. A flip that only
+# the guiding classifier believes may be adversarial noise.
+
+# %%
+rows = {
+    "LDCE": my_ldce,
+    "CoLa-DCE": (my_cola_dce, {"k": k}),
+    "random concepts": (my_cola_dce, {"k": k, "at_random": True}),
+}
+table = lab.compare(rows, fid=False)
+
+# %% tags=["remove-input"]
+metrics = ["flip_rate", "confidence", "judge_rate", "l1"]
+show_results(table, metrics, f"This chapter's functions, with k = {k} ({lab.about}).")
+say(contrast(table, "confidence", "random concepts", "CoLa-DCE"))
+
+# %% [markdown]
+# *Confidence* is the target's mean probability in the end. A second test looks inside the network.
+# Run it on the *original* photo, but copy the $k$ channels' activations in from the counterfactual.
+# The share of the gain in the target's log odds that comes back is what those concepts **carried**.
+# Copying one channel at a time gives the bars of the opening figure. They need not add up to the
+# whole, since the layers after it are not linear. `cfxlib.trace_concepts` measures both, for any
+# two pictures.
+
+# %%
+unnamed = cfxlib.trace_concepts(clf, photo, result.image, target, k)
+shared = set(unnamed.channels.tolist()) & set(concepts.channels.tolist())
+say(
+    f"CoLa-DCE's {k} concepts carried {concepts.carried:.0%} of the gain. Asked afterwards, with "
+    f"only the two pictures to go by, the library names {len(shared)} of them again."
+)
+
+# %% [markdown]
+# A few photos cannot settle a rate, so here are the library's methods on many, with $k = 20$.
+# `quickpaint` is chapter 7's method, which names no concepts. Settings were chosen with the first
+# judge in view, and never with the second, a ResNet-50 with a fitted last layer.
+
+# %% tags=["remove-input"]
+larger = stored("painting", data="toybirds")
+metrics = ["flip_rate", "carried", "judge_rate", "second judge agrees", "l1", "truth_share"]
+show_results(
+    larger,
+    metrics,
+    "Stored results (toybirds, ResNet-18). L1 is the mean change of a pixel. The true parts are "
+    "those in which the two species differ.",
+)
+say(contrast(larger, "flip_rate", "cola-dce", "cola-dce, random concepts"))
+
+# %% [markdown]
 # ## How many concepts?
 #
 # Fewer concepts are easier to read, but leave the classifier less to push with. The paper's Figure
 # 4 shows pictures as $k$ grows.
 
 # %% tags=["hide-input"]
-sizes = (1, 5, 20, 200)
-grown = [paint(model, clf, image, [target], lab.settings("cola-dce", k=n)) for n in sizes]
-titles = [f"k = {n}: {p.after[0, target]:.0%}" for n, p in zip(sizes, grown, strict=True)]
+sizes = sorted({1, k, 200})
+grown = [result if n == k else lab.explain(query, "cola-dce", k=n) for n in sizes]
+titles = [f"k = {n}: {one.probability:.0%}" for n, one in zip(sizes, grown, strict=True)]
 show(
-    sheet([[image[0], *(p.images[0] for p in grown)]], ["original", *titles]),
-    f"More concepts, and the probability of {short(clf.classes[target])} ({lab.about}).",
+    sheet([[photo, *(one.image for one in grown)]], ["original", *titles]),
+    f"More concepts, and the probability of {short(result.target)} ({lab.about}).",
 )
 
 # %% [markdown]
-# For a change as simple as one part's colour, a single concept can be enough. The paper's
-# Figure 3a plots $k$ against the *flip ratio*, the share of photos that reach the target, and
-# against FID, a distance between edited and unedited photos that chapter 6 explains. We add a
-# panel of our own: whether a **judge**, a second classifier that never guides, also sees the
-# target. A flip that only the guiding classifier believes may be adversarial noise.
-
-# %% tags=["hide-input"]
-counts = lab.table("concepts", ["2, spatial", "20, spatial", "200, spatial"])
-show(
-    curves(counts, ["flip_rate", "judge_rate", "fid"], "concepts k", log=True),
-    f"This run, with 95% bands ({lab.about}, n = {lab.n}).",
-)
+# Its Figure 3a plots $k$ against the *flip ratio*, the share of photos that reach the target, and
+# against FID, a distance between edited and unedited photos that chapter 6 explains. On ImageNet,
+# with spatial masks, the paper's flip ratio climbs from 0.74 to 0.90 as $k$ goes from 10 to 200,
+# and its FID from 43.3 to 45.0.
 
 # %% tags=["remove-input"]
-larger = stored("concepts", data="toybirds")
+counts = stored("concepts", data="toybirds")
+sweep, n = counts[counts["row"].str.endswith(", spatial")], counts["n"].iloc[0]
 show(
-    curves(larger, ["flip_rate", "judge_rate", "fid"], "concepts k", log=True),
-    f"Stored results, without and with spatial masks (toybirds, n = {larger['n'].iloc[0]}).",
+    curves(sweep, ["flip_rate", "carried", "fid"], "concepts k", log=True),
+    f"Stored results with spatial masks (toybirds, ResNet-18, n = {n}). The bands on the first "
+    "two panels are 95% intervals.",
 )
-say(compare(larger, "flip_rate", "2, spatial", "200, spatial"))
-
-# %% [markdown]
-# On ImageNet the paper's flip ratio climbs from 0.74 to 0.90 as $k$ goes from 10 to 200. Our stored
-# curves are much flatter. Toybirds differ in few ways, and the fast sampler lets the denoiser shape
-# the push. Also, the mask is lifted for the last steps, which the first exercise looks into.
+metrics = ["flip_rate", "carried", "judge_rate", "l1", "truth_share", "fid"]
+show_results(counts, metrics, "The same runs, by k, with the mask left out and with the control.")
+say(contrast(counts, "flip_rate", "2, spatial", "200, spatial"))
 
 # %% [markdown]
 # ## Where the change goes
 #
-# The paper's Figure 5 compares difference maps. Below are the first queries of the run, as they
-# come, with the same brightness scale throughout.
+# The paper's Figure 5 compares difference maps, and finds that concepts, and then their spatial
+# masks, make the change more local. These three have one brightness scale.
 
 # %% tags=["hide-input"]
-batch = lab.queries[:2]
-originals = torch.stack([one.sample.view(clf.geometry).image for one in batch])
 variants = {
-    "LDCE": lab.settings("ldce"),
-    "CoLa-DCE": lab.settings("cola-dce", k=k, spatial=0.0, confine=0.0),
-    "with spatial masks": lab.settings("cola-dce", k=k),
+    "ldce": lab.explain(query, "ldce"),
+    "cola-dce, no spatial mask": lab.explain(query, "cola-dce", k=k, spatial=0),
+    "cola-dce": result,
 }
-made = [
-    paint(model, clf, originals, [q.target for q in batch], v).images for v in variants.values()
-]
-rows = [
-    [original, *(panel for m in made for panel in (m[n], difference(original, m[n])))]
-    for n, original in enumerate(originals)
-]
+images = [one.image for one in variants.values()]
 show(
-    sheet(
-        rows,
-        ["original", *(title for name in variants for title in (name, "its change"))],
-        [f"to {short(clf.classes[one.target])}" for one in batch],
-        width=10,
-    ),
-    f"Counterfactuals and their difference maps ({lab.about}).",
+    sheet([images, [difference(photo, image) for image in images]], list(variants)),
+    f"Counterfactuals, over their difference maps ({lab.about}).",
 )
-
-# %% tags=["remove-input"]
-both = stored("painting")
-metrics = ["flip_rate", "judge_rate", "l1", "fid", "truth_share"]
-show_results(
-    both,
-    metrics,
-    "Stored results with ResNet-18. L1 is the mean change of a pixel. The true parts are those in "
-    "which two species of toybirds differ. Chapter 7 explains the other rows.",
-)
-say(
-    "Take the toybirds. "
-    + compare(both[both["data"] == "toybirds"], "truth_share", "ldce", "cola-dce")
-)
+say("In the stored results: " + contrast(larger, "truth_share", "ldce", "cola-dce"))
 
 # %% [markdown]
-# Give the credit where it is due. The concept layer's 7 × 7 grid is too coarse to single out a
-# small part. So with the fast sampler, spatial conditioning also *confines* the change in the
-# picture: changes much weaker than the strongest are undone. The row without that step shows what
-# the paper's masks achieve alone.
-
-# %% [markdown]
+# Do not expect much of the masks here. {eq}`ldce` gives the push the same length whatever was
+# masked, and each position of the concept layer sees most of the photo.
+#
 # ## A mistake, explained
 #
 # When the classifier is wrong, make the *true* class the target. The counterfactual then shows
 # what the model was missing, as in the paper's Figure 6.
 
-# %%
+# %% tags=["hide-input"]
 labels, tests = known_labels(clf, lab.data), lab.data.test
 beliefs = predict(clf, tests)
 truths = torch.tensor([labels[sample.label] for sample in tests])
 worst_first = beliefs[range(len(tests)), truths].argsort()
-wrong = tests[worst_first[(beliefs.argmax(1) != truths).sum() // 2]]  # the median mistake
-truth, photo = labels[wrong.label], wrong.view(clf.geometry).image[None]
-mended = paint(model, clf, photo, [truth], lab.settings("cola-dce", k=k))
+index = worst_first[(beliefs.argmax(1) != truths).sum() // 2]  # the median mistake
+said, truth = int(beliefs[index].argmax()), int(truths[index])
+mended = lab.explain(Query(tests[index], said, truth, [], seed), "cola-dce", k=k)
 show(
-    painting_figure(mended, clf.classes, references, shown=2),
-    f"A typical mistake in {len(tests)} test photos: it is a {clf.classes[truth]} ({lab.about}).",
+    painting_figure(
+        clf, mended.original.image, mended.image, truth, mended.details.concepts, references, 2
+    ),
+    f"A typical mistake in {len(tests)} test photos: it is a {mended.target} ({lab.about}).",
 )
 
 # %% [markdown]
-# Read the concepts with care. Each is a channel that the target's score depends on, and its strip
-# need not show the part that changed: small parts, such as beaks, seldom have a channel of their
-# own at this depth.
-#
 # ## Where it fails
 #
-# A flip is not proof of a real change, and a small diffusion model cannot paint what it has not
-# learnt. Colours change readily. Shapes, such as a beak or a tail, often come out as a smudge.
+# That the concepts cause the flip does not make the picture true. The push is the classifier's, so
+# it uses whatever the classifier answers to: a tint on the belly, a leaf, a blur in the background.
+# Colours change readily. Shapes, such as a beak or a tail, often come out as a smudge.
 
 # %% tags=["remove-input"]
-real = both[both["data"] != "toybirds"]
 say(
-    f"On real birds CoLa-DCE flips {value(real, 'cola-dce', 'flip_rate'):.0%} of the photos, and "
-    f"the judge agrees on {value(real, 'cola-dce', 'judge_rate'):.0%}. The rest are pictures that "
-    "convince only the classifier that guided them."
+    f"On the stored toybirds cola-dce flips {value(larger, 'cola-dce', 'flip_rate'):.0%}, but the "
+    f"judge sees the target in {value(larger, 'cola-dce', 'judge_rate'):.0%}. The first concept's "
+    "map peaks in a part that truly differs in "
+    f"{value(larger, 'cola-dce', 'first concept in a true part'):.0%}."
 )
+
+# %% [markdown]
+# A small diffusion model also cannot paint what it has not learnt. The one that the `photos`
+# profile trains on a CPU paints smears on real birds, not feathers. Read its pictures as a map of
+# what sways the classifier.
+
+# %% tags=["nbval-check-output", "remove-cell"]
+sure = table["confidence"]
+print("the chosen concepts flip the example:", result.flipped)
+print("they carry most of the gain:", concepts.carried > 0.5)
+print("they do better than random ones:", bool(sure["CoLa-DCE"] > sure["random concepts"]))
 
 # %% [markdown]
 # ## What to take away
 #
 # - LDCE denoises a photo while the classifier pushes, and keeps only the push that the denoiser
 #   agrees with.
-# - CoLa-DCE is LDCE with a mask on that push, so each change can be traced to a few channels.
-# - Always ask a judge that took no part in the guidance.
+# - CoLa-DCE is LDCE with a mask on that push. Believe its concepts only as far as they beat random
+#   ones, and carry the gain.
+# - A flip says what sways this classifier. Whether the picture shows the target is for a judge.
 #
 # ## Exercises
 #
-# **1.** CoLa-DCE lifts its mask for the last few steps. The paper does not say so, but its author's
-# code appears to, and we follow it; the fast sampler lifts it for about the last quarter. In those
-# steps *any* concept may change. Compare lifting with not lifting, for a single concept.
+# **1.** The author's code appears to lift the mask below timestep 50, which the paper does not
+# mention. In those steps *any* concept may change. The setting `lift_below` does the same, and is
+# 0 by default. For a single concept, lift the mask for about the last quarter of the steps. What
+# happens to the probability, and to the share that the concept carried?
 
 # %% tags=["solution"]
-for lift in (0, lab.settings("cola-dce").lift_below):
-    one = paint(model, clf, image, [target], lab.settings("cola-dce", k=1, lift_below=lift))
-    say(f"With lift_below={lift}, the target reaches {one.after[0, target]:.0%}.")
+for one in (grown[0], lab.explain(query, "cola-dce", k=1, lift_below=150)):
+    say(
+        f"With lift_below={one.settings['lift_below']} the target reaches {one.probability:.0%}, "
+        f"and the concept carried {one.details.concepts.carried:.0%}."
+    )
 
 # %% [markdown]
-# **2.** Choose the concepts yourself. Break the method by allowing only the three that matter
-# least.
+# **2.** Break LDCE: write a guidance rule with no consensus filter. Does the picture still flip,
+# and does it look more like the target, or less?
+
 
 # %% tags=["solution"]
-weakest = select_concepts(clf, image, targets, k=10_000).channels[0, -3:].tolist()
-own = paint(model, clf, image, [target], lab.settings("cola-dce", concepts=weakest, lift_below=0))
-say(
-    f"With concepts {weakest} the target reaches {own.after[0, target]:.0%}, against "
-    f"{painted.after[0, target]:.0%} with the top {k}. The push has the same length either "
-    "way, so even weak concepts change pixels. Only the probability says whether it helped."
+def unfiltered(step):
+    towards = step.gradient(step.log_odds(step.guess))
+    return -21 * step.delta.norm() * towards / towards.norm()
+
+
+raw = cfxlib.guide(clf, photo, target, unfiltered, diffusion=model, size=result.settings["size"])
+show(
+    painting_figure(clf, photo, raw.image, target),
+    f"The classifier's push with no second opinion ({lab.about}).",
 )

@@ -59,9 +59,9 @@ TABLES: dict[str, Rows] = {
     },
     "painting": {
         "ldce": ("ldce", {}),
-        "ldce, no focus or lean": ("ldce", {"focus": 0.0, "lean": 0.0}),
         "cola-dce": ("cola-dce", {}),
-        "cola-dce, not confined": ("cola-dce", {"confine": 0.0}),
+        "cola-dce, random concepts": ("cola-dce", {"concepts": "random"}),
+        "quickpaint": ("quickpaint", {}),
     },
     "targets": {
         f"{method}, {kind}": (method, {"targets": kind})
@@ -72,9 +72,13 @@ TABLES: dict[str, Rows] = {
         for kind in kinds
     },
     "concepts": {
-        f"{k}{kind}": ("cola-dce", {"k": k, "spatial": spatial, "confine": 0.15 * bool(spatial)})
-        for kind, spatial in (("", 0.0), (", spatial", 0.4))
-        for k in (2, 20, 200)
+        **{f"{k}, spatial": ("cola-dce", {"k": k}) for k in (2, 20, 200)},
+        "20, no spatial mask": ("cola-dce", {"spatial": 0.0}),
+        "20, random": ("cola-dce", {"concepts": "random"}),
     },
-    "samplers": {name: ("ldce", {"sampler": name}) for name in ("paper", "fast")},
+    "samplers": {
+        "cola-dce, paper": ("cola-dce", {"sampler": "paper"}),
+        "cola-dce, fast": ("cola-dce", {}),
+        "quickpaint": ("quickpaint", {}),
+    },
 }

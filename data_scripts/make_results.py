@@ -13,11 +13,21 @@ import pandas as pd
 from experiments import TABLES
 
 import cfxlib
+from cfxlib.concepts.relevance import Relevance
 from cfxlib.console import guarded
 from cfxlib.course.chapters import course_root
 from cfxlib.data.dataset import Dataset
+from cfxlib.data.toybirds import Toybird
 from cfxlib.device import describe_hardware, pick_device
+from cfxlib.evaluation.judging import Judge
+from cfxlib.evaluation.metrics import true_parts
+from cfxlib.evaluation.protocol import with_papers_geometry
 from cfxlib.evaluation.tables import write_csv
+from cfxlib.explanation import Explanation
+from cfxlib.models.labels import matched
+
+PAINTED = ("painting", "targets", "concepts", "samplers")
+SECOND_JUDGE = "resnet50"  # no setting may ever be chosen by what it says
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("table", choices=TABLES)
@@ -47,11 +57,30 @@ def is_possible(data: Dataset, method: str, changes: dict[str, Any]) -> bool:
     return not (lacks_masks or (view.attributes is None and method == "dervakos"))
 
 
+def toybird_metrics(data: Dataset) -> dict[str, Any]:
+    """A judge that tuning never saw and, for the main table, where the first concept points."""
+    clf, birds = matched(with_papers_geometry(args.model), data)[0], {s.name: s for s in data.test}
+
+    def peaks_in_true_part(result: Explanation) -> bool | None:
+        concepts, bird = result.details.concepts, birds[str(result.name)]
+        if not concepts or result.settings["concepts"] == "random" or not isinstance(bird, Toybird):
+            return None
+        _, heat = Relevance(clf, concepts.layer).where(concepts.pictures, int(concepts.channels[0]))
+        parts = true_parts(bird, result.target_index, clf.geometry)
+        return any(part.flatten()[heat.argmax()] for part in parts)
+
+    placed = {"first concept in a true part": peaks_in_true_part}
+    judged = {"second judge agrees": Judge(SECOND_JUDGE, clf, data).agrees}
+    return judged | placed if args.table == "painting" else {**judged}
+
+
 def main() -> None:
     data, table = cfxlib.load_dataset(args.data), TABLES[args.table]
     names = args.rows or [name for name, row in table.items() if is_possible(data, *row)]
     options = {"limit": args.limit, "out": args.runs, "diffusion": args.diffusion}
     options |= {} if args.shortlist is None else {"shortlist": args.shortlist}
+    if args.table in PAINTED and args.data == "toybirds":
+        options["metrics"] = toybird_metrics(data)
     measured = cfxlib.compare(data, {name: table[name] for name in names}, args.model, **options)
     print(measured)
 

@@ -55,7 +55,7 @@ class Relevance:
         with self._rules() as network, torch.enable_grad():
             inputs = self.clf.normalise(images).requires_grad_()
             with watching(network, self.layer) as seen:
-                logits = network(inputs)
+                logits = self.clf.logits(network(inputs))
             yield inputs, seen[0], logits
 
     def _flow(self, source: Tensor, start: Tensor, end: Tensor) -> Tensor:
@@ -93,7 +93,12 @@ class References:
     """A set of photos as the classifier perceives them."""
 
     def __init__(self, clf: Classifier, samples: Sequence[Sample], layer: str = "") -> None:
-        self.clf, self.samples, self.relevance = clf, samples, Relevance(clf, layer)
+        self.clf, self.samples, self.layer = clf, samples, layer
+
+    @cached_property
+    def relevance(self) -> Relevance:
+        """Made when first needed, since not every network has a layer to read concepts at."""
+        return Relevance(self.clf, self.layer)
 
     @cached_property
     def encoded(self) -> tuple[Tensor, Tensor]:
@@ -109,7 +114,7 @@ class References:
     def pictures(self, channel: int, count: int = 4) -> Tensor:
         """The photos in which a concept is most relevant, cropped to it: (count, 3, S, S)."""
         best = self.encoded[0][:, 1, channel].topk(min(count, len(self.samples))).indices
-        images = torch.stack([self.samples[i].view(self.clf.geometry).image for i in best])
+        images = torch.stack([self.samples[i].image(self.clf.geometry) for i in best])
         side, crops = int(min(images.shape[2:]) * CROP), []
         for image, heat in zip(
             images, _smoothed(self.relevance.heatmaps(images, channel)), strict=True

@@ -15,15 +15,16 @@ from torch import Tensor
 from cfxlib.data.geometry import resized
 from cfxlib.device import pick_device
 from cfxlib.diffusion.autoencoder import DOWNSCALE, SmallAutoencoder
-from cfxlib.diffusion.training import CARD, Card
+from cfxlib.diffusion.training import CARD, FORMAT, Card
 from cfxlib.errors import CfxError, unknown
+from cfxlib.files import read_json
 from cfxlib.hashing import digest
 from cfxlib.method import checked_settings
+from cfxlib.method_names import METHODS
 from cfxlib.models.hub import fetching
-from cfxlib.words import plain_name
+from cfxlib.words import plain_name, short
 
 TOYBIRDS = Path(__file__).parent / "toybirds"
-METHODS = {"ldce": "ldce", "cola-dce": "cola_dce", "quickpaint": "quickpaint"}
 PROMPT = "a photo of a {}."
 
 
@@ -59,9 +60,10 @@ class DiffusionModel:
 
     def settings(self, method: str = "cola-dce", **changes: Any) -> SimpleNamespace:
         """A method's function with its settings, once `changes` are checked: what `paint` takes."""
-        if method not in METHODS:
-            raise unknown("diffusion method", method, METHODS)
-        function = getattr(import_module(f"cfxlib.diffusion.{METHODS[method]}"), METHODS[method])
+        painters = [name for name, home in METHODS.items() if home.startswith("diffusion.")]
+        if method not in painters:
+            raise unknown("diffusion method", method, painters)
+        function = getattr(import_module(f"cfxlib.{METHODS[method]}"), method.replace("-", "_"))
         return SimpleNamespace(method=function, **checked_settings(function, changes))
 
     @cached_property
@@ -94,9 +96,7 @@ class DiffusionModel:
     def conditions(self, classes: Sequence[str], targets: Sequence[int | None]) -> Tensor | None:
         """What the denoiser is told for each of a classifier's classes; None is "no class"."""
         if self.text is not None:
-            prompts = [
-                "" if t is None else PROMPT.format(classes[t].split(",")[0]) for t in targets
-            ]
+            prompts = ["" if t is None else PROMPT.format(short(classes[t])) for t in targets]
             return self.text.encode_prompt(prompts, self.device, 1, False)[0]
         config = self.denoiser.config
         # The class after the last real one is "no class".
@@ -160,7 +160,7 @@ def load_diffusion(
             return DiffusionModel(
                 str(name), denoiser, scheduler, where, parts.get("vae"), text=text
             )
-        card = Card.read(folder)
+        card = read_json(folder / CARD, Card, FORMAT)
         vae = card.recipe.autoencoder
         return DiffusionModel(
             str(name),

@@ -1,12 +1,11 @@
 """Training a small class-conditional latent diffusion model on any labelled data set."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
 from diffusers import AutoencoderKL, DDIMScheduler, UNet2DModel
-from pydantic import BaseModel, ValidationError
 from torch import Tensor
 from torch.nn.functional import l1_loss, mse_loss
 
@@ -17,7 +16,7 @@ from cfxlib.device import half_precision, pick_device
 from cfxlib.diffusion.autoencoder import DOWNSCALE, SmallAutoencoder
 from cfxlib.diffusion.optimiser import optimise
 from cfxlib.errors import CfxError
-from cfxlib.files import atomic
+from cfxlib.files import write_json
 from cfxlib.hashing import digest
 
 CARD = "cfxlib.json"
@@ -41,23 +40,14 @@ class Recipe:
 TOYBIRDS_RECIPE = Recipe(size=96, autoencoder=None, autoencoder_steps=6000, steps=6000)
 
 
-class Card(BaseModel):
+@dataclass(frozen=True)
+class Card:
     """What a trained model's folder says about it."""
 
     format: int
     data: str
     classes: tuple[str, ...]
     recipe: Recipe
-
-    @staticmethod
-    def read(folder: Path) -> "Card":
-        try:
-            card = Card.model_validate_json((folder / CARD).read_text(encoding="utf-8-sig"))
-        except ValidationError as error:
-            raise CfxError(f"{folder / CARD} is damaged: {error.errors()[0]['msg']}.") from None
-        if card.format > FORMAT:
-            raise CfxError(f"{folder} was saved by a newer cfxlib (format {card.format}): upgrade.")
-        return card
 
 
 def train_diffusion(
@@ -113,9 +103,7 @@ def train_diffusion(
     for name, network in {"unet": denoiser, "autoencoder": small}.items():
         network.to(memory_format=torch.contiguous_format).half().save_pretrained(folder / name)
     scheduler.save_pretrained(folder / "scheduler")
-    card = Card(format=FORMAT, data=data.name, classes=data.classes, recipe=recipe)
-    with atomic(folder / CARD) as draft:
-        draft.write_text(card.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    write_json(folder / CARD, asdict(Card(FORMAT, data.name, data.classes, recipe)))
     return folder
 
 

@@ -12,12 +12,12 @@ import transformers
 from safetensors.torch import load_file
 
 import cfxlib
-from cfxlib.hashing import digest
 from cfxlib.data.toybirds import load_toybirds
 from cfxlib.diffusion.ldce import PAPER_TEXT
 from cfxlib.diffusion.optimiser import optimise
 from cfxlib.diffusion.sampler import ddim, paint, seeded_noise, timesteps
 from cfxlib.diffusion.training import Recipe, train_diffusion
+from cfxlib.hashing import digest
 
 SMALL = {"block_out_channels": (8, 8), "norm_num_groups": 4, "layers_per_block": 1}
 

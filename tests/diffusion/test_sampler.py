@@ -5,7 +5,7 @@ from diffusers import DDIMPipeline, DDIMScheduler
 import cfxlib
 from cfxlib.data.geometry import resized
 from cfxlib.diffusion.sampler import ddim, guide, paint, seeded_noise, timesteps
-from cfxlib.evaluation.runs import default_judge
+from cfxlib.evaluation.judging import TOYBIRDS_JUDGE
 
 
 def no_push(step):
@@ -62,6 +62,6 @@ def test_the_shipped_model_draws_the_species_asked_for(painter):
         return painter.noise(latents, now, no_class).lerp(painter.noise(latents, now, wanted), 3)
 
     latents = ddim(painter, seeded_noise((12, 8, 12, 12), 0), timesteps(painter, 0.004, 12), noise)
-    clf = cfxlib.load_classifier(default_judge(None, cfxlib.load_dataset()))
+    clf = cfxlib.load_classifier(TOYBIRDS_JUDGE)
     seen = clf(resized(painter.decode(latents).clamp(0, 1), 224)).argmax(1).cpu()
     assert (seen == wanted).sum() >= 10
