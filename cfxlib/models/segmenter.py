@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import interpolate, max_pool2d
 
-from cfxlib.cache import cached_rows
+from cfxlib.cache import cached_images, cached_rows
 from cfxlib.data.dataset import View
+from cfxlib.data.geometry import resized
+from cfxlib.device import half_precision
 from cfxlib.errors import CfxError
 from cfxlib.models.checkpoints import read_checkpoint
 from cfxlib.models.hub import hub_weights
@@ -56,8 +58,7 @@ class Segmenter:
 
     def masks(self, views: Iterable[View], device: torch.device, keypoints: bool = True) -> Tensor:
         """Cached masks (N, S, S), prompted by keypoints or else by points found in the image."""
-        path = Path(self.weights).expanduser()
-        version = (path.resolve(), path.stat().st_mtime_ns) if path.is_file() else self.weights
+        version = self._version()
 
         def prompted(view: View) -> tuple[Tensor, Tensor]:
             if keypoints and view.keypoints is not None and len(view.keypoints):
@@ -72,17 +73,48 @@ class Segmenter:
         rows = cached_rows("masks", f"{version} {self.size}", items, list, compute, batch_size=1)
         return torch.stack(list(rows))
 
+    @torch.no_grad()
+    def outline(self, image: Tensor, rough: Tensor, device: torch.device) -> Tensor:
+        """Logits (size / 4, size / 4) of the mask that is most like a `rough` map of the object."""
+        sam = _load_sam(self, self._version(), device).model
+
+        def embed(images: Tensor) -> Tensor:
+            with half_precision(device):
+                pixels = sam.preprocess(255 * resized(images, self.size).to(device))
+                return sam.image_encoder(pixels).float()
+
+        key = f"{self._version()} {self.size}"
+        embedding = cached_images("outlines", key, [image], embed).to(device)
+        points = _spread(rough, 12)[None].to(device) * self.size / len(rough)
+        prompt = sam.prompt_encoder((points, torch.ones_like(points[..., 0])), None, None)
+        positions = sam.prompt_encoder.get_dense_pe()
+        logits = sam.mask_decoder.predict_masks(embedding, positions, *prompt)[0][0].cpu()
+        near = max_pool2d(rough[None], 3, 1, 1)[0]
+        wanted, near = resized(torch.stack([rough, near])[None], logits.shape[1:])[0]
+        masks = logits.sigmoid()
+        overlap = masks.minimum(wanted).sum((1, 2)) / masks.maximum(wanted).sum((1, 2))
+        # At this size SAM often wavers over a beak or a twig, which the rough map then settles.
+        return logits[overlap.argmax()] + 1.5 * wanted - 2.5 * (1 - near)
+
+    def _version(self) -> object:
+        path = Path(self.weights).expanduser()
+        return (path.resolve(), path.stat().st_mtime_ns) if path.is_file() else self.weights
+
 
 def points_on_object(image: Tensor, device: torch.device, count: int = 6) -> Tensor:
     """Points (count, 2) spread over the inside of what DINOv2 takes for the object."""
     inside = objectness(*patch_features([image], device)).cpu()
-    depth = torch.nn.functional.avg_pool2d(inside, 3, 1, 1)[0] * inside[0]
+    return _spread(inside[0], count) * torch.tensor(image.shape[:0:-1]) / SIDE
+
+
+def _spread(inside: Tensor, count: int) -> Tensor:
+    depth = torch.nn.functional.avg_pool2d(inside[None], 3, 1, 1)[0] * inside
     sure = (depth >= 0.7 * depth.max()).nonzero().float()  # (K, 2) as row, column
     chosen = sure[[int((sure - sure.mean(0)).norm(dim=1).argmin())]]
     while len(chosen) < min(count, len(sure)):
         farthest = torch.cdist(sure, chosen).amin(1).argmax()
         chosen = torch.cat([chosen, sure[farthest, None]])
-    return ((chosen + 0.5) * torch.tensor(image.shape[1:]) / SIDE).flip(1)
+    return chosen.flip(1) + 0.5
 
 
 def _segment(predictor: Any, image: Tensor, points: Tensor) -> Tensor:

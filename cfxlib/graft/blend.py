@@ -1,0 +1,199 @@
+"""Laying pieces of warped distractors on a picture, at the model's size or the photo's own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor
+
+from cfxlib.data.geometry import Box
+from cfxlib.data.photos import open_photo
+from cfxlib.graft.align import Subject
+from cfxlib.graft.maps import (
+    blurred,
+    bounds,
+    frame,
+    inset,
+    lattice,
+    pixels_of,
+    ramp,
+    sampled,
+    solid,
+    stride,
+    without,
+)
+
+LONGEST = 1280  # pixels along a graft, beyond which it is enlarged and not sampled
+
+
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    """A distractor laid over the query. Every map is (H, W)."""
+
+    donor: int  # which of the images; the query is 0
+    kind: str  # "part", "object", "background" or "region"
+    points: Tensor  # where in the distractor each pixel comes from
+    colours: Tensor  # (3, H, W): what is there
+    paste: Tensor  # how much of it shows
+    erase: Tensor  # how much of the query's object gives way to the filled background first
+    contrast: Tensor  # how much the query would change
+    misfit: Tensor | float  # how badly it fits: a pixel costs 1 + misfit
+    trim: float = 0.0  # how far it may be trimmed; a loose fit would show its new edges
+    stray: Tensor | float = 0.0  # how sure it is that the two classes look alike there
+
+    @cached_property
+    def whole(self) -> "Piece":
+        return Piece(self, torch.ones_like(self.paste))
+
+    def tile(self, left: float, top: float, right: float, bottom: float) -> "Piece":
+        """A soft rectangle. Tiles side by side sum to 1."""
+        edge = 0.1 * (right - left + bottom - top)
+        box = left - edge, top - edge, right + edge, bottom + edge
+        return Piece(self, inset(pixels_of(self.paste), box, 2 * edge))
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A soft patch of a sheet."""
+
+    sheet: Sheet
+    weight: Tensor  # (H, W)
+
+
+Pieces = tuple[Piece, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Original:
+    """A whole photo, and the box of it that the model sees as a picture of this shape."""
+
+    photo: Image.Image
+    crop: Box
+    shape: torch.Size
+
+    def locate(self, points: Tensor) -> Tensor:
+        """Points in the model's pixels, in the photo's own."""
+        (left, top, right, bottom), (height, width) = self.crop, self.shape
+        x, y = points.real * (right - left) / width, points.imag * (bottom - top) / height
+        return torch.complex(left + x, top + y)
+
+    def enclose(self, mask: Tensor) -> tuple[int, int, int, int]:
+        """The box of the photo's own pixels around a mask of the model's."""
+        corners = torch.view_as_complex(torch.tensor(bounds(mask)).float().view(2, 2))
+        left, top, right, bottom = (
+            torch.view_as_real(self.locate(corners)).round().int().flatten().tolist()
+        )
+        return left, top, max(right, left + 1), max(bottom, top + 1)
+
+    def colours(self, points: Tensor) -> Tensor:
+        """The photo (3, h, w) at points (h, w) in the model's pixels."""
+        points = self.locate(points)
+        factor = max(1, int(stride(points)))
+        reduced = pil_to_tensor(self.photo.reduce(factor)) / 255
+        return sampled(reduced, points / factor, "bicubic").clamp(0, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Canvas:
+    """The query, ready to take pieces."""
+
+    image: Tensor  # (3, H, W)
+    subject: Subject
+    allowed: Tensor  # (H, W): how far each pixel may change
+
+    @property
+    def unit(self) -> float:
+        """A pixel of a 224-pixel picture, in this one's."""
+        return max(self.allowed.shape) / 224
+
+    @cached_property
+    def backdrop(self) -> Tensor:
+        return without(self.image, self.subject.mask)
+
+    def object_sheet(
+        self, donor: int, kind: str, other: Subject, points: Tensor, misfit: float
+    ) -> Sheet:
+        """A distractor's object in place of the query's, of which no rim or beak is left over."""
+        mask, cover = self.subject.mask, sampled(other.mask[None], points)[0]
+        # Where the distractor's frame cuts its object off, a part fades into the query's object.
+        seen = inset(points, frame(other.mask), 0.15 * other.radius)
+        paste = ramp(blurred(cover, 0.6 * self.unit), 0.35, 0.95)
+        erase = ramp(blurred(mask, 1.5 * self.unit), 0.03, 0.2) * (seen if kind == "part" else 1)
+        erase = erase * ramp(blurred(1 - paste, self.unit), 0.01, 0.1)
+        if kind == "part":  # a wide hole cannot be filled well, so there the query's object stays
+            wide = ramp(blurred(mask * (1 - cover), 10 * self.unit), 0.6, 0.85)
+            stays = ramp(blurred(wide, 14 * self.unit), 0.02, 0.2)
+            fading = ramp(blurred(cover, 5 * self.unit), 0.5, 0.98)
+            erase, paste = erase * (1 - stays), paste * (1 - stays * mask * (1 - fading))
+        # As soft as it will be once drawn at full size and shrunk for the model.
+        softness = 0.5 * max(stride(points) ** 2 - 1, 0.1) ** 0.5
+        colours = sampled(blurred(other.image, softness), points, "bicubic").clamp(0, 1)
+        change = self.image.lerp(self.backdrop, erase).lerp(colours, paste * seen) - self.image
+        stump = 16 * (1 - seen) * seen * cover * (1 - mask)
+        unfit = misfit + stump + 2.5 * (cover - mask).abs() * (kind == "part")
+        return Sheet(donor, kind, points, colours, paste * seen, erase, change.abs().mean(0), unfit)
+
+    def plain_sheet(self, donor: int, kind: str, image: Tensor, paste: Tensor) -> Sheet:
+        """A distractor as it is, for what has no pose: a background, a scan, a texture."""
+        contrast = paste * (image - self.image).abs().mean(0)
+        return Sheet(donor, kind, pixels_of(image), image, paste, 0 * paste, contrast, 1.0, 1.0)
+
+    def layers(self, pieces: Pieces) -> list[tuple[Sheet, Tensor]]:
+        """Each sheet with its opacity. Its pieces are summed first, so no seam parts them."""
+        weights: dict[Sheet, Tensor] = {}
+        for piece in pieces:
+            weights[piece.sheet] = piece.weight + weights.get(piece.sheet, 0)
+        return [(sheet, ramp(each, 0.15, 0.85) * self.allowed) for sheet, each in weights.items()]
+
+    def cover(self, pieces: Pieces) -> Tensor:
+        """How much (H, W) of each pixel the pieces replace."""
+        covers = [
+            opacity * sheet.paste.maximum(sheet.erase) for sheet, opacity in self.layers(pieces)
+        ]
+        return sum(covers, 0 * self.allowed).clamp(max=1)
+
+    def tightened(self, pieces: Pieces, share: float) -> Pieces:
+        """The pieces as one solid patch a sheet, where it changes over `share` of its most."""
+        spread = {piece: blurred(piece.weight, 4 * self.unit) + 1e-4 for piece in pieces}
+        scale = {}
+        for sheet, opacity in self.layers(pieces):
+            change = blurred(opacity * sheet.contrast * (1.1 - sheet.stray), 1.5 * self.unit)
+            total = sum(weight for piece, weight in spread.items() if piece.sheet is sheet)
+            scale[sheet] = solid(change > share * change.max(), self.subject.radius) / total
+        return tuple(Piece(piece.sheet, spread[piece] * scale[piece.sheet]) for piece in pieces)
+
+    def blend(self, pieces: Pieces) -> Tensor:
+        """The picture (3, H, W) with these pieces."""
+        image = self.image
+        for sheet, opacity in self.layers(pieces):
+            if sheet.erase.any():
+                image = image.lerp(self.backdrop, opacity * sheet.erase)
+            image = image.lerp(sheet.colours, opacity * sheet.paste)
+        return image
+
+    def render(self, pieces: Pieces, original: Callable[[int], Original]) -> Image.Image:
+        """As `blend`, from the whole photos, which may be larger and have more colour."""
+        query, result = original(0), original(0).photo.copy()
+        backdrop = without(query.colours(pixels_of(self.image)), self.subject.mask)
+        for sheet, opacity in self.layers(pieces):
+            erase, paste = opacity * sheet.erase, opacity * sheet.paste
+            if not (used := blurred(erase + paste > 0, 1) > 0.01).any():
+                continue
+            left, top, right, bottom = query.enclose(used)
+            size = right - left, bottom - top
+            steps = (max(2, round(side * min(1, LONGEST / max(size)))) for side in size[::-1])
+            maps = torch.stack([erase, paste, sheet.points.real, sheet.points.imag, *backdrop])
+            erase, paste, x, y, *filling = sampled(maps, lattice(bounds(used), *steps))
+            alpha = erase + paste - erase * paste
+            colours = original(sheet.donor).colours(torch.complex(x, y))
+            patch = torch.stack(filling).lerp(colours, paste / alpha.clamp(min=1e-6))
+            layer = (
+                open_photo(patch.clamp(0, 1)),
+                Image.fromarray((255 * alpha).round().byte().numpy()),
+            )
+            picture, mask = (each.resize(size, Image.Resampling.BILINEAR) for each in layer)
+            result.paste(picture, (left, top), mask)
+        return result

@@ -1,0 +1,112 @@
+"""A graft before and after, with where each part came from and what it did."""
+
+import base64
+import html
+import io
+import textwrap
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
+from matplotlib.ticker import PercentFormatter
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cfxlib.graft.graft import Graft
+from cfxlib.graft.maps import blurred, lattice
+from cfxlib.plots.style import SOURCE, TARGET, picture, styled, styled_figure
+from cfxlib.words import short
+
+SHOWN = 900  # pixels along a photo's longer side
+SOURCES = 4  # distractors drawn, at most
+
+
+def _views(made: Graft, classes: Sequence[str]) -> list[tuple[Image.Image, str]]:
+    """The photo before and after, each at a size to show, with what the model says of it."""
+    assert made.photo is not None
+    last = [(part.source_probability, part.target_probability) for part in made.parts[-1:]]
+    source, target = short(classes[made.source]), short(classes[made.target])
+    views = []
+    for name, photo, (of_source, of_target) in (
+        ("Before", made.original.photo, made.before),
+        ("After", made.photo, last[0] if last else made.before),
+    ):
+        label = f"{name}: {source} {of_source:.0%}, {target} {of_target:.0%}"
+        views.append((photo.reduce(-(-max(photo.size) // (SHOWN + 1))), label))
+    return views
+
+
+def _outline(ax: Axes, mask: Tensor, points: Tensor, number: int) -> None:
+    """Draw round a mask whose pixels lie at these points, and number it."""
+    x, y = (pad(axis[None], [1] * 4, "replicate")[0] for axis in (points.real, points.imag))
+    soft = blurred(mask, 1.5)
+    lines = ax.contour(x, y, pad(soft, [1] * 4), [0.4 * soft.max()], colors="white", linewidths=1)
+    lines.set_path_effects([withStroke(linewidth=2, foreground="black")])
+    inside = points[mask]
+    top = inside[(inside.imag + 0.3 * (inside.real - inside.real.mean()).abs()).argmin()]
+    badge = {"boxstyle": "circle,pad=0.2", "facecolor": "white", "edgecolor": "black"}
+    place = float(top.real), float(top.imag)
+    ax.annotate(str(number), place, (0, 4), textcoords="offset points", ha="center", bbox=badge)
+
+
+@styled
+def graft_figure(made: Graft, classes: Sequence[str]) -> Figure:
+    """The parts are outlined on the original and their sources; the result is left clear."""
+    source, target = short(classes[made.source]), short(classes[made.target])
+    headline = f"With {made.area:.1%} of its view changed, the model says {target}, not {source}"
+    if made.reason:
+        headline = f"No graft made the model say {target}. This one came nearest"
+    width, height = made.original.photo.size
+    tall = min(max(4.4 * height / width, 2.5), 5.2) + 0.4
+    figure = styled_figure(9, tall + 3.2, headline)
+    upper, lower = figure.subfigures(2, 1, height_ratios=[tall, 2.5])  # type: ignore[misc]
+    before, after = upper.subplots(1, 2)
+    for ax, (photo, label) in zip((before, after), _views(made, classes), strict=True):
+        ax.imshow(photo, extent=(0, width, height, 0))
+        ax.set(xlim=(0, width), ylim=(height, 0), title=textwrap.fill(label, 52))
+        ax.set_axis_off()
+
+    donors = list(dict.fromkeys(part.distractor for part in made.parts))[:SOURCES]
+    ratios = [1] * len(donors) + [max(1.5, 3.6 - len(donors))]
+    *small, chart = lower.subplots(1, len(ratios), width_ratios=ratios, squeeze=False)[0]
+    for number, part in enumerate(made.parts, 1):
+        _outline(before, part.mask, lattice(made.original.crop, *part.mask.shape), number)
+        if ax := dict(zip(donors, small, strict=True)).get(part.distractor):
+            picture(ax, part.donor, f"From this {target}", wrap=24)
+            ax.set_autoscale_on(False)
+            _outline(ax, part.mask, part.points - 0.5 - 0.5j, number)
+
+    steps = ["photo", *(f"+ {n}\n{part.kind}" for n, part in enumerate(made.parts, 1))]
+    chances = [made.before, *((p.source_probability, p.target_probability) for p in made.parts)]
+    for values, name, colour in zip(
+        zip(*chances, strict=True), (source, target), (SOURCE, TARGET), strict=True
+    ):
+        chart.plot(steps, values, "o-", color=colour, label=name, clip_on=False)
+    chart.set(ylim=(0, 1), ylabel="probability", title="What each part did")
+    chart.yaxis.set_major_formatter(PercentFormatter(1))
+    chart.legend(chart.lines, (source, target), loc="center left", bbox_to_anchor=(1, 0.5))
+    return figure
+
+
+def graft_slider(made: Graft, classes: Sequence[str]) -> str:
+    """HTML that wipes from the photo to the graft, and needs no kernel and no network."""
+    tags, labels = [], []
+    styles = ("", "position:absolute;inset:0;clip-path:inset(0 0 0 50%)")
+    for (photo, label), style in zip(_views(made, classes), styles, strict=True):
+        buffer = io.BytesIO()
+        photo.save(buffer, "JPEG", quality=92)
+        labels.append(html.escape(label))
+        tags.append(
+            f'<img alt="{labels[-1]}" style="display:block;width:100%;margin:0;{style}" '
+            f'src="data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
+        )
+    wipe = "this.previousSibling.lastChild.style.clipPath = `inset(0 0 0 ${this.value}%)`"
+    return (
+        '<div class="cfx-slider" style="max-width:560px;margin:auto">'
+        f'<div style="position:relative">{"".join(tags)}</div>'
+        f'<input type="range" aria-label="Before and after" style="width:100%" oninput="{wipe}">'
+        '<p style="display:flex;justify-content:space-between;gap:2em">'
+        f"<span>{labels[0]}</span><span>{labels[1]}</span></p></div>"
+    )
