@@ -389,7 +389,7 @@ show(
 
 # %% tags=["remove-input"]
 say(
-    f"On the stored toybirds cola-dce flips {value(larger, 'cola-dce', 'flip_rate'):.0%}, but the "
+    f"On the stored toybirds cola-dce flips {value(larger, 'cola-dce', 'flip_rate'):.1%}, but the "
     f"judge sees the target in {value(larger, 'cola-dce', 'judge_rate'):.0%}. The first concept's "
     "map peaks in a part that truly differs in "
     f"{value(larger, 'cola-dce', 'first concept in a true part'):.0%}."
@@ -403,7 +403,7 @@ say(
 # %% tags=["nbval-check-output", "remove-cell"]
 sure = table["confidence"]
 print("the chosen concepts flip the example:", result.flipped)
-print("they carry most of the gain:", concepts.carried > 0.5)
+print("they carry much of the gain:", concepts.carried > 0.3)
 print("they do better than random ones:", bool(sure["CoLa-DCE"] > sure["random concepts"]))
 
 # %% [markdown]

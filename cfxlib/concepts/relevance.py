@@ -85,8 +85,12 @@ class Relevance:
 
     def where(self, pictures: Tensor, channel: int) -> tuple[int, Tensor]:
         """Which of two pictures has more of a concept, and a map (H, W) of that surplus."""
-        heat = _smoothed(self.heatmaps(pictures, channel, contrast=True))
-        return (richer := int(heat.sum((1, 2)).argmax())), heat[richer]
+        heat = self.heatmaps(pictures, channel, contrast=True)
+        reach = min(heat.shape[1:]) // 50
+        for _ in range(2):  # a blur, so that a region outweighs a lone pixel
+            heat = nn.functional.avg_pool2d(heat, 2 * reach + 1, 1, reach)
+        richer = int(heat.clamp_(min=0).sum((1, 2)).argmax())
+        return richer, heat[richer]
 
 
 class References:
@@ -115,19 +119,12 @@ class References:
         """The photos in which a concept is most relevant, cropped to it: (count, 3, S, S)."""
         best = self.encoded[0][:, 1, channel].topk(min(count, len(self.samples))).indices
         images = torch.stack([self.samples[i].image(self.clf.geometry) for i in best])
-        side, crops = int(min(images.shape[2:]) * CROP), []
-        for image, heat in zip(
-            images, _smoothed(self.relevance.heatmaps(images, channel)), strict=True
-        ):
-            peak = torch.tensor(divmod(int(heat.argmax()), heat.shape[1]))
-            top, left = (peak - side // 2).minimum(torch.tensor(heat.shape) - side).clamp(0)
+        shape, heat = images.shape[2:], self.relevance.heatmaps(images, channel).clamp(min=0)
+        # Blurred to about half a crop, so that the peak is a part and not a sharp speck.
+        blurred = resized(resized(heat[:, None], 12), shape)
+        side, crops = int(min(shape) * CROP), []
+        for image, density in zip(images, blurred, strict=True):
+            peak = torch.tensor(divmod(int(density.argmax()), shape[1]))
+            top, left = (peak - side // 2).minimum(torch.tensor(shape) - side).clamp(0)
             crops.append(image[:, top : top + side, left : left + side])
-        return resized(torch.stack(crops), min(images.shape[2:]))
-
-
-def _smoothed(heat: Tensor) -> Tensor:
-    """The positive part of maps (N, H, W), blurred so that a region outweighs a lone pixel."""
-    reach = min(heat.shape[1:]) // 50
-    for _ in range(2):
-        heat = nn.functional.avg_pool2d(heat, 2 * reach + 1, 1, reach)
-    return heat.clamp(min=0)
+        return resized(torch.stack(crops), min(shape))
