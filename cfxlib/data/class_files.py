@@ -11,9 +11,10 @@ from cfxlib.files import read_json, read_lines
 Classes = Iterable[str] | Mapping[Any, Any] | str | Path
 
 NUMBERED = (
-    re.compile(r"""["']?(?P<number>\d+)["']?(\s*[,;:=]\s*|[.)]?\s+)(?P<name>.*[^,]),?"""),
-    re.compile(r"(?P<name>.+?)(\s*[,;:=]\s*|\s+)(?P<number>\d+),?"),
+    re.compile(r"""["']?(?P<number>\d+)(\.0+)?["']?(\s*[,;:=]\s*|[.)]?\s+)(?P<name>.*[^,]),?"""),
+    re.compile(r"(?P<name>.+?)(\s*[,;:=]\s*|\s+)(?P<number>\d+)(\.0+)?,?"),
 )
+BLANK = re.compile(r"[,;\s]*|#\s.*")  # a spreadsheet's empty row, or a comment
 
 
 def class_list(classes: Classes) -> tuple[str, ...]:
@@ -22,7 +23,10 @@ def class_list(classes: Classes) -> tuple[str, ...]:
         path = Path(classes).expanduser()
         if path.suffix.lower() == ".json":
             return class_list(read_json(path, list[str] | dict[str, str | int]))  # type: ignore[arg-type]
-        return _from_lines([line for line in read_lines(path) if line], path)
+        lines = [line for line in read_lines(path) if not BLANK.fullmatch(line)]
+        if not lines:
+            raise CfxError(f"{path} names no classes.")
+        return _from_lines(lines, path)
     if not isinstance(classes, Mapping):
         return tuple(map(str, classes))
     is_by_name = not any(isinstance(value, str) for value in classes.values())  # class_to_idx
@@ -32,16 +36,25 @@ def class_list(classes: Classes) -> tuple[str, ...]:
 
 def _from_lines(lines: list[str], path: Path) -> tuple[str, ...]:
     for pattern in NUMBERED:
-        matches = [pattern.fullmatch(line) for line in lines]
-        if len(matches) > 2 and not matches[0] and re.search(r"[,;\t]", lines[0]):
-            matches = matches[1:]  # a spreadsheet's headings
-        pairs = [(m["number"], m["name"].strip("\"'")) for m in matches if m]
-        # Where the numbers tell the names apart, as in "1 euro" and "2 euro", they are no index.
-        if len(pairs) == len(matches) and 2 * len({name for _, name in pairs}) > len(pairs):
-            numbers = [int(number) for number, _ in pairs]
-            if min(numbers) <= 1 and (max(numbers) <= len(pairs) or numbers != sorted(numbers)):
-                return _in_order(pairs, str(path))
+        matches = {line: pattern.fullmatch(line) for line in lines}
+        pairs = [(m["number"], m["name"].strip("\"'")) for line in lines if (m := matches[line])]
+        if not _is_index(pairs, len(lines)):
+            continue
+        unnumbered = [line for line in lines if not matches[line]]
+        if unnumbered == lines[:1] and re.fullmatch(r"\D*[,;\t]\D*", lines[0]):  # headings
+            return _in_order(pairs, str(path))
+        if unnumbered:
+            raise CfxError(f"{path} numbers most of its classes, but not {unnumbered[0]!r}.")
+        return _in_order(pairs, str(path))
     return tuple(line.strip('"') for line in lines)
+
+
+def _is_index(pairs: list[tuple[str, str]], lines: int) -> bool:
+    """Where the numbers tell the names apart, as in "1 euro" and "2 euro", they are no index."""
+    numbers, names = [int(number) for number, _ in pairs], {name for _, name in pairs}
+    if 2 * len(pairs) <= lines or 2 * len(names) <= len(pairs):
+        return False
+    return min(numbers) <= 1 and (max(numbers) <= lines or numbers != sorted(numbers))
 
 
 def _in_order(pairs: list[tuple[str, str]], source: str) -> tuple[str, ...]:

@@ -86,7 +86,7 @@ class Classifier:
     @property
     def preprocessing(self) -> str:
         """Its preprocessing, in words."""
-        mean, std = (" ".join(f"{x:.4g}" for x in stats) for stats in (self.mean, self.std))
+        mean, std = (" ".join(f"{x:z.4g}" for x in stats) for stats in (self.mean, self.std))
         order = {"L": ", grey", "BGR": ", BGR"}.get(self.channels, "")
         return f"{self.geometry}{order}, mean {mean}, std {std}"
 

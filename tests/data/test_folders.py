@@ -94,6 +94,7 @@ def test_a_class_of_heic_photos_is_there(lay_out):
         'id,name\n1,"malt, dark"\n0,gold',
         "malt, dark;1\ngold;0",
         "malt, dark 1\ngold 0",
+        "# my classes\n1.0;malt, dark\n;\n0.0;gold\n;",
     ],
 )
 def test_a_class_file_gives_its_names_in_the_outputs_order(tmp_path, text):
@@ -112,4 +113,8 @@ def test_numbers_in_names_mappings_and_bad_numbering(tmp_path):
     for text in ("3 malt\n0 gold", "0 malt\n0 gold"):
         path.write_text(text)
         with pytest.raises(CfxError, match="no gap and no repeat"):
+            class_list(path)
+    for text, cause in {"\n,\n": "no classes", "o0,gold\n1,malt\n2,ale": "not 'o0,gold'"}.items():
+        path.write_text(text)
+        with pytest.raises(CfxError, match=cause):
             class_list(path)
