@@ -1,5 +1,8 @@
-"""The rows of each stored table, as `cfxlib.compare` takes them."""
+"""The rows of each stored table, as `cfxlib.compare` takes them, and the command behind it."""
 
+import shlex
+from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 Rows = dict[str, tuple[str, dict[str, Any]]]
@@ -82,3 +85,22 @@ TABLES: dict[str, Rows] = {
         "quickpaint": ("quickpaint", {}),
     },
 }
+
+GRAFT_TABLES: dict[str, Rows] = {
+    "graft": {name: (name, {}) for name in ("graft", "partswap")},
+    "families": {name: (name, {}) for name in ("graft", "partswap")} | TABLES["painting"],
+}
+
+
+def command(script: str, args: Namespace) -> str:
+    """A script's call, with its folders left as placeholders."""
+    words = ["python", f"data_scripts/{Path(script).name}", args.table, "--model", args.model]
+    words += ["--limit", str(args.limit)]
+    for name in ("data", "diffusion"):
+        given = getattr(args, name)
+        words += [f"--{name}", name.upper() if Path(given).is_dir() else given] * (
+            given != "toybirds"
+        )
+    if (shortlist := getattr(args, "shortlist", None)) is not None:
+        words += ["--shortlist", str(shortlist)]
+    return shlex.join(words)

@@ -5,24 +5,20 @@ and started again.
 """
 
 import argparse
-import shlex
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-from experiments import TABLES
+from experiments import TABLES, command
 
 import cfxlib
 from cfxlib.concepts.relevance import Relevance
 from cfxlib.console import guarded
-from cfxlib.course.chapters import course_root
+from cfxlib.course.tables import store
 from cfxlib.data.dataset import Dataset
 from cfxlib.data.toybirds import Toybird
-from cfxlib.device import describe_hardware, pick_device
 from cfxlib.evaluation.judging import Judge
 from cfxlib.evaluation.metrics import true_parts
 from cfxlib.evaluation.protocol import with_papers_geometry
-from cfxlib.evaluation.tables import write_csv
 from cfxlib.explanation import Explanation
 from cfxlib.models.labels import matched
 
@@ -39,16 +35,6 @@ parser.add_argument("--shortlist", type=int, help="by default, each method's own
 parser.add_argument("--diffusion", default="toybirds")
 parser.add_argument("--runs", type=Path, default=Path("runs/results"))
 args = parser.parse_args()
-
-
-def command() -> str:
-    """This call, with the folders of this machine left as placeholders."""
-    words = ["python", "data_scripts/make_results.py", args.table, "--model", args.model]
-    words += ["--limit", str(args.limit)]
-    for name in ("data", "diffusion"):
-        words += [f"--{name}", name.upper()] * (getattr(args, name) != "toybirds")
-    words += ["--shortlist", str(args.shortlist)] * (args.shortlist is not None)
-    return shlex.join(words)
 
 
 def is_possible(data: Dataset, method: str, changes: dict[str, Any]) -> bool:
@@ -84,20 +70,10 @@ def main() -> None:
     measured = cfxlib.compare(data, {name: table[name] for name in names}, args.model, **options)
     print(measured)
 
-    lines = measured.lines[
-        ["data", "model", "row", "metric", "value", "low", "high", "n", "counted"]
-    ]
-    lines = lines.assign(command=command(), hardware=describe_hardware(pick_device()))
+    lines = measured.lines
     if args.table in ("painting", "targets", "concepts", "partswap"):  # rows of equal cost
         lines = lines[lines["metric"] != "seconds"]
-    path = course_root() / "book" / "results" / f"{args.table}.csv"
-    if path.exists():
-        old, keys = pd.read_csv(path, dtype={"row": str}), ["data", "model", "row"]
-        is_replaced = old.set_index(keys).index.isin(lines.set_index(keys).index)
-        lines = pd.concat([old[~is_replaced], lines])
-    ordered = lines.assign(order=lines["row"].map(list(table).index))
-    ordered = ordered.sort_values(["data", "model", "order"], kind="stable")
-    write_csv(ordered.drop(columns="order"), path)
+    store(args.table, lines, list(table), command(__file__, args))
 
 
 raise SystemExit(guarded(main))

@@ -6,8 +6,11 @@ from typing import Any
 import pandas as pd
 
 from cfxlib.course.chapters import course_root
+from cfxlib.device import describe_hardware, pick_device
 from cfxlib.evaluation.metrics import METRICS
-from cfxlib.evaluation.tables import as_html, wide
+from cfxlib.evaluation.tables import as_html, wide, write_csv
+
+COLUMNS = ["data", "model", "row", "metric", "value", "low", "high", "n", "counted"]
 
 
 def stored(name: str, dtype: Any = None, **where: str) -> pd.DataFrame:
@@ -16,6 +19,20 @@ def stored(name: str, dtype: Any = None, **where: str) -> pd.DataFrame:
     for column, value in where.items():
         lines = lines[lines[column] == value]
     return lines
+
+
+def store(name: str, lines: pd.DataFrame, rows: list[str], command: str) -> None:
+    """Put lines in that file, in place of those with the same data, model and row."""
+    path, keys = course_root() / f"book/results/{name}.csv", COLUMNS[:3]
+    lines = lines[COLUMNS].assign(command=command, hardware=describe_hardware(pick_device()))
+    if path.exists():
+        old = stored(name)
+        lines = pd.concat(
+            [old[~old.set_index(keys).index.isin(lines.set_index(keys).index)], lines]
+        )
+    ordered = lines.assign(order=lines["row"].map(rows.index))
+    ordered = ordered.sort_values(["data", "model", "order"], kind="stable")
+    write_csv(ordered.drop(columns="order"), path)
 
 
 def results_html(name: str) -> str:

@@ -50,12 +50,12 @@ def confusion(clf: Classifier, data: Dataset) -> torch.Tensor:
 
 
 def make_queries(
-    clf: Classifier, data: Dataset, limit: int | None = None, seed: int = 0
+    clf: Classifier, data: Dataset, limit: int | None = None, seed: int = 0, skip: bool = True
 ) -> list[Query]:
     """Correctly classified test photos in a seeded order, each against its class's rival.
 
     The rival is the class that it is most often mistaken for, and a class that is never mistaken
-    is skipped. Only when no class is ever mistaken, the likeliest other class stands in.
+    is skipped. Without `skip`, or when no class is ever mistaken, its likeliest other stands in.
     """
     labels = known_labels(clf, data)
     if not labels or not data.test:
@@ -67,9 +67,10 @@ def make_queries(
             correct[sample.label].append(sample)
 
     mistakes = confusion(clf, data).fill_diagonal_(0).double()
-    if not mistakes.any():
+    if not (skip and mistakes.any()):
         truth = torch.tensor([sample.label for sample in data.test])
-        mistakes = mistakes.index_add(0, truth, probabilities[:, labels].double()).fill_diagonal_(0)
+        doubts = mistakes.index_add(0, truth, probabilities[:, labels].double()).fill_diagonal_(0)
+        mistakes = mistakes.where(mistakes.any(1, keepdim=True), doubts)
     queries = [
         Query(sample, labels[label], labels[rival], correct[rival], seed)
         for label, rival in enumerate(mistakes.argmax(1).tolist())

@@ -44,6 +44,11 @@ class Subject:
         ).exp()
         return self.points[(nearness @ self.salience**2).argmax()]
 
+    def left_showing(self, cover: Tensor) -> float:
+        """How much of what draws attention is not under a `cover` (H, W)."""
+        hidden = cover[self.points.imag.long(), self.points.real.long()]
+        return 1 - float((hidden * self.salience**2).sum() / (self.salience**2).sum())
+
     def spread(self, values: Tensor) -> Tensor:
         """Values (K, C) of the patches as smooth maps (C, H, W), each pixel's from the nearest."""
         distances = (lattice(frame(self.mask), COARSE, COARSE)[..., None] - self.points).abs()

@@ -15,6 +15,7 @@ from cfxlib.graft.align import Subject
 from cfxlib.graft.maps import (
     blurred,
     bounds,
+    edgeless,
     frame,
     inset,
     lattice,
@@ -113,6 +114,13 @@ class Canvas:
     def backdrop(self) -> Tensor:
         return without(self.image, self.subject.mask)
 
+    @cached_property
+    def goes_on(self) -> Tensor:
+        """Where (H, W) the query's object shows no edge: inside it, and where it is ill defined."""
+        mask = self.subject.mask
+        deep = ramp(blurred(mask, 3 * self.unit), 0.8, 1)
+        return edgeless(self.image, mask, 6 * self.unit).maximum(deep)
+
     def object_sheet(self, donor: int, kind: str, other: Subject, points: Tensor) -> Sheet:
         """A distractor's object in place of the query's, of which no rim or beak is left over."""
         mask, cover = self.subject.mask, sampled(other.mask[None], points)[0]
@@ -129,7 +137,10 @@ class Canvas:
         # As soft as it will be once drawn at full size and shrunk for the model.
         softness = 0.5 * max(stride(points) ** 2 - 1, 0.1) ** 0.5
         colours = sampled(blurred(other.image, softness), points, "bicubic").clamp(0, 1)
-        paste = paste * seen
+        # Where neither object really ends, a sharp outline would look cut out.
+        goes_on = self.goes_on * edgeless(colours, cover, 6 * self.unit)
+        inward = ramp(blurred(cover, 0.12 * self.subject.radius), 0.5, 0.98)
+        paste = paste * seen * (1 - goes_on * (1 - inward))
         change = self.image.lerp(self.backdrop, erase).lerp(colours, paste) - self.image
         misfit = 16 * (1 - seen) * seen * cover * (1 - mask)  # a stump, in the open
         misfit += 4 * (cover - mask).abs() if kind == "part" else 1.5 * mask * (1 - cover)

@@ -13,6 +13,7 @@ from PIL import Image
 from pydantic import PositiveInt
 from torch import Tensor
 
+from cfxlib.cache import cached_images
 from cfxlib.data.dataset import View
 from cfxlib.data.geometry import Box
 from cfxlib.data.photos import open_photo
@@ -28,6 +29,7 @@ from cfxlib.method import Change, PositiveShare
 from cfxlib.models.classifier import Classifier
 
 VISIBLE = 2.5 / 255  # a pixel has changed when one of its channels has moved by more
+SURE = 4.0  # a margin of 55 to 1; past it, more change hardly makes a picture more convincing
 NO_FLIP = "no graft from these distractors flips the model where the photo may change"
 
 Within = Box | Path | Image.Image | np.ndarray | Tensor | None
@@ -76,7 +78,7 @@ def graft(
     seed: int = 0,
     max_distractors: PositiveInt = 20,  # how many are looked at
     donors: PositiveInt = 5,  # how many of them are outlined and tried
-    confidence: PositiveShare = 0.9,  # the margin to aim for, as a share of a real photo's
+    confidence: PositiveShare = 1.0,  # lower aims for a smaller lead, and so changes less
     within: Within = None,  # what may change: (left, top, right, bottom) in the photo, or a mask
     answers: PositiveInt = 1,  # how many different grafts to look for
 ) -> Graft:
@@ -84,11 +86,13 @@ def graft(
     order = sorted(range(len(distractors[:max_distractors])), key=lambda n: digest(distractors[n]))
     job = _Job(clf, [views[0], *(views[1 + n] for n in order)], order, target, within)
     finder = Finder(torch.cat([photo[None], distractors[order]]), clf.device)
-    stages = Stages(finder, job.rough_margins, donors, seed)
+    stages = Stages(finder, job.photos_margins, donors, seed)
     subject = finder.rough[0] if stages.registered else finder.sharp(0)
     canvas = Canvas(photo, subject, job.allowed)
     # Logits have no natural scale, so the goal is set by the margins of real photos.
-    goal = confidence * max(stages.usual_margin, -0.35 * job.margin)
+    usual = max(stages.usual_margin, -0.35 * job.margin)
+    goal = confidence * min(usual, math.sqrt(usual * SURE))
+    goal *= 1 if stages.posed else 0.55  # a whole object convinces sooner than a hybrid does
 
     found: list[Graft] = []
     taken = torch.zeros_like(job.allowed)
@@ -114,7 +118,8 @@ class _Job:
         self.originals: dict[int, Original] = {}
         self.mask = _read_mask(within, self.original(0).photo.size)
         self.allowed = _allowed(self.original(0), self.mask)
-        self.before = self.logits(views[0].image[None])
+        self.key = clf.key()
+        self.before = cached_images("logits", self.key, [views[0].image], clf)
         self.source = int(_rivals(self.before, target).argmax())
         self.rounds, self.margin = True, float(_margins(self.before, target))
         try:  # not every model survives half precision
@@ -132,6 +137,9 @@ class _Job:
 
     def logits(self, images: Tensor) -> Tensor:
         return torch.cat([self.clf(batch).float().cpu() for batch in images.split(16)])
+
+    def photos_margins(self, images: Tensor) -> Tensor:
+        return _margins(cached_images("logits", self.key, images, self.clf), self.target)
 
     def rough_margins(self, images: Tensor) -> Tensor:
         with half_precision(self.clf.device) if self.rounds else nullcontext():
@@ -214,12 +222,7 @@ def _read_mask(within: Within, size: tuple[int, int]) -> Image.Image | None:
         x, y = (np.arange(side) + 0.5 for side in size)
         inside = ((top < y) & (y < bottom))[:, None] & (left < x) & (x < right)
     elif isinstance(within, np.ndarray | Tensor):
-        values = (
-            torch.as_tensor(np.array(within) if isinstance(within, np.ndarray) else within)
-            .cpu()
-            .squeeze()
-            .numpy()
-        )
+        values = np.asarray(within.cpu() if isinstance(within, Tensor) else within).squeeze()
         inside = values > values.max() / 2
     else:
         values = np.asarray(open_photo(within).convert("L"))

@@ -58,6 +58,13 @@ def blurred(maps: Tensor, sigma: float) -> Tensor:
     return down @ maps.float() @ across.T
 
 
+def edgeless(image: Tensor, mask: Tensor, sigma: float) -> Tensor:
+    """1 where a mask's outline parts like colours, as it does across a furry neck; else 0."""
+    sides = blurred(torch.stack([torch.cat([image * m, m[None]]) for m in (mask, 1 - mask)]), sigma)
+    inside, outside = sides[:, :3] / (sides[:, 3:] + 1e-4)
+    return 1 - ramp((inside - outside).square().sum(0).sqrt(), 0.15, 0.4)
+
+
 def tidy(mask: Tensor, share: float) -> Tensor:
     """A boolean mask without the specks that are less than this share of its largest blob."""
     from scipy.ndimage import label

@@ -11,6 +11,7 @@ from cfxlib.graft.blend import Canvas, Piece, Pieces, Sheet
 from cfxlib.graft.maps import bounds
 
 SEAM = 30  # what a half-blended pixel costs between black and white, where a plain one costs 1
+MIXED = 0.1  # what each further sheet adds, since one cause is easier to read than two
 DOUBT = 1.15  # what a bare flip adds to the score, against one that reaches the goal
 
 
@@ -35,13 +36,13 @@ class Search:
     def cost(self, pieces: Pieces) -> float:
         """The root of the area, dearer for poor fits and seams, plus the share of stray change."""
         if pieces not in self.costs:
-            area = stray = 0.0
-            for sheet, opacity in self.canvas.layers(pieces):
+            area, stray, layers = 0.0, 0.0, self.canvas.layers(pieces)
+            for sheet, opacity in layers:
                 price = 1 + sheet.misfit + SEAM * (1 - opacity) * sheet.contrast + self.surcharge
                 area += float((opacity * sheet.paste.maximum(sheet.erase) * price).mean())
                 change = opacity * sheet.contrast
                 stray = max(stray, float((change * sheet.stray).sum() / (change.sum() + 1e-6)))
-            self.costs[pieces] = math.sqrt(area) + stray
+            self.costs[pieces] = math.sqrt(area) + stray + MIXED * max(len(layers) - 1, 0)
         return self.costs[pieces]
 
     def score(self, pieces: Pieces) -> float:

@@ -111,7 +111,11 @@ def try_parts(search: Search, sheets: list[Sheet], telling: Tensor, rivals: list
     faces = [1 - ramp(from_face, size - 0.2, size + 0.2) for size in (0.5, 0.75, 1.05)]
     weights = [marks, *faces, *(parts_of(query, PARTS) * (1 - faces[0]))]
     for sheet in sorted(sheets, key=promise.__getitem__, reverse=True)[:3]:
-        search.grow([*rivals, *(Piece(sheet, weight) for weight in weights)])
+        pieces = [Piece(sheet, weight) for weight in weights]
+        search.grow([*rivals, *pieces])
+        # Parts that did little from one distractor are not worth a forward pass from the next.
+        pieces.sort(key=lambda piece: -search.margins.get((piece,), before))
+        weights = [piece.weight for piece in pieces[:PARTS]]
 
 
 def try_objects(search: Search, finder: Finder, donors: Sequence[int], posed: bool) -> None:
@@ -119,7 +123,7 @@ def try_objects(search: Search, finder: Finder, donors: Sequence[int], posed: bo
     canvas, query = search.canvas, search.canvas.subject
     # With no pose in common, the query's mask is in doubt too: it gives neither size nor outline.
     radii = (
-        query.radius * torch.tensor([1, 1.3]) if posed else canvas.unit * torch.tensor([34, 45, 58])
+        query.radius * torch.tensor([1, 1.3]) if posed else canvas.unit * torch.tensor([28, 39, 52])
     )
     centre = query.points.mean() if posed else query.focus
     for donor, radius in product(donors, radii.tolist()):
@@ -129,8 +133,9 @@ def try_objects(search: Search, finder: Finder, donors: Sequence[int], posed: bo
             sheet, misfit=sheet.misfit + (1.5 + 2 * (query.cut + other.cut) if posed else 0.8)
         )
         search.consider((sheet.whole,))
-        if not posed:
-            search.consider((Piece(sheet, ramp(blurred(sheet.paste, 3 * canvas.unit), 0, 0.3)),))
+        if not posed:  # on top of the old object, whose face must not peer out beside it
+            on_top = replace(sheet, stray=0.4 * query.left_showing(sheet.paste))
+            search.consider((Piece(on_top, ramp(blurred(sheet.paste, 3 * canvas.unit), 0, 0.3)),))
 
 
 def try_regions(search: Search, finder: Finder, donor: int) -> None:

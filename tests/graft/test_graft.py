@@ -1,7 +1,6 @@
 """The whole method, checked with the user's own code on what it returns."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,20 +18,16 @@ from cfxlib.plots.style import png
 AZURE, SCARLET = 6, 7  # two jays that differ only in the crown
 
 
-class Model(SimpleNamespace):
-    """Nothing but a function of the pixels."""
-
-    device = torch.device("cpu")
-
-    def __call__(self, images):
-        score = self.score(images)
-        return torch.stack([-score, score], 1)
-
-
 def run(score, photos, geometry=cfxlib.Geometry(), **settings):  # noqa: B008
+    """A graft for a model that is nothing but a function of the pixels."""
+
+    def model(images):
+        return score(images)[:, None] * torch.tensor([-1, 1])
+
+    clf = cfxlib.load_classifier(model, geometry=geometry, mean=[0], std=[1], device="cpu")
     views = [View(geometry.image(photo), geometry, photo.copy) for photo in photos]
     images = torch.stack([view.image for view in views])
-    return graft(Model(score=score), images[0], images[1:], 1, views=views, **settings)
+    return graft(clf, images[0], images[1:], 1, views=views, **settings)
 
 
 def changed(made, photo):
@@ -74,7 +69,9 @@ def bright(images):
     return 300 * (images.mean(1) - 0.6).clamp(min=0).mean((1, 2)) - 0.5
 
 
-def test_the_users_own_pipeline_says_the_target_of_the_saved_file(bird_clf, birds, photos, tmp_path):
+def test_the_users_own_pipeline_says_the_target_of_the_saved_file(
+    bird_clf, birds, photos, tmp_path
+):
     query = birds.test[0].draw(400).photo  # a finch
     result = cfxlib.explain(bird_clf, query, photos[1:], SCARLET, method=graft)
     saved = Image.open(result.save(tmp_path / "why") / "counterfactual.png")
@@ -120,7 +117,9 @@ def test_a_model_that_reads_the_background_is_shown_to(photos):
     tagged = [photo.copy() for photo in photos]
     for photo in tagged[1:]:
         ImageDraw.Draw(photo).rectangle((30, 30, 70, 70), "magenta")
-    made = run(lambda x: 10 * (x[:, 0] - x[:, 1])[:, 6:26, 6:26].mean((1, 2)) - 5, [photos[0], *tagged[1:]])
+    made = run(
+        lambda x: 10 * (x[:, 0] - x[:, 1])[:, 6:26, 6:26].mean((1, 2)) - 5, [photos[0], *tagged[1:]]
+    )
     moved = changed(made, photos[0])
     assert made.reason is None
     assert [part.kind for part in made.parts] == ["background"]
