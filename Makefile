@@ -2,7 +2,7 @@ PYTHON ?= python3
 PROFILE ?= demo
 BIN := .venv/bin
 
-.PHONY: book test lint benchmark
+.PHONY: book test lint benchmark gpu
 
 book: .venv/.book
 	$(BIN)/cfx book --profile "$(PROFILE)" $(if $(DATA),--data "$(DATA)")
@@ -18,6 +18,9 @@ lint: .venv/.test
 
 benchmark: .venv/.test
 	$(BIN)/python tests/benchmarks/run.py $(if $(DATA),--data "$(DATA)")
+
+gpu: .venv/.test
+	$(BIN)/python tests/benchmarks/gpu.py
 
 # .venv/.book and .venv/.test record that the extra of that name is installed.
 .venv/.%: pyproject.toml

@@ -79,8 +79,8 @@ def explain(
     view, [beliefs] = query.view(clf.geometry), predict(clf, [query])
     source, truth = int(beliefs.argmax()), data and choice.true_class(clf, query, data)
     kind, notes, references = chosen.settings.get("targets", "given"), [], None
-    if data and "layer" in chosen.settings:
-        references = References(clf, data.train or data.test, chosen.settings["layer"])
+    if data:
+        references = References(clf, data.train or data.test, chosen.settings.get("layer", ""))
 
     if target is not None:
         wanted = clf.class_index(target)

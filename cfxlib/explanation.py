@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
+from cfxlib.concepts.tracing import trace_concepts
 from cfxlib.data.dataset import View
 from cfxlib.files import atomic, jsonable, refuse_to_overwrite
 from cfxlib.graft.graft import Graft
@@ -107,7 +108,19 @@ class Explanation:
         else:
             pictures, concepts = (self.original.image, self.image), getattr(made, "concepts", None)
             figure = painting_figure(clf, *pictures, target, concepts, self.references)
-        photo = Path(*Path(self.name or "unnamed").parts[-3:]).as_posix()
+        return self._signed(figure)
+
+    def concept_figure(self, k: int = 20) -> Figure:
+        """The change over the `k` concepts that carried it, whichever method made the picture.
+
+        Given data, `explain` also shows each concept in other photos.
+        """
+        pictures = self.clf, self.original.image, self.image, self.target_index
+        concepts = trace_concepts(*pictures, k, self.settings.get("layer", ""))
+        return self._signed(painting_figure(*pictures, concepts, self.references))
+
+    def _signed(self, figure: Figure) -> Figure:
+        clf, photo = self.clf, Path(*Path(self.name or "unnamed").parts[-3:]).as_posix()
         label = f", labelled {short(self.label)}" if self.label else ""
         right = f" ({self.accuracy['value']:.1%} right on the data)" if self.accuracy else ""
         return signed(figure, f"Photo: {photo}{label}. Model: {clf}{right}. Method: {self.method}.")

@@ -31,21 +31,21 @@ example = 0  # which of the surest queries the pictures follow [0..100]
 tag_size = 56  # the width of the planted tag, in pixels [10..60]
 
 # %% tags=["imports"]
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pandas as pd
 import seaborn as sns
 import torch
 from IPython.display import HTML
-from PIL import ImageDraw
 from torch.nn.functional import avg_pool2d, normalize
 
 import cfxlib
 from cfxlib.course.lab import Lab
 from cfxlib.course.showing import contrast, counted, say, show, show_results, value
 from cfxlib.course.tables import stored
-from cfxlib.data.dataset import Sample
+from cfxlib.data.tags import tagged
 from cfxlib.models.parts import objectness, patch_features
 from cfxlib.plots.style import overlay, sheet, styled_figure
 from cfxlib.plots.swaps import swap_player
@@ -175,44 +175,42 @@ show_results(stored("shortlist"), metrics, "20 species of CUB, ResNet-50, 20 dis
 # %% [markdown]
 # ## A fast sampler
 #
-# The default sampler is chapter 5's loop with other settings:
+# `ldce` and `cola-dce` take shortcuts that only save time. The push is still the classifier's, and
+# `sampler="paper"` takes none of them:
 #
-# - It takes far fewer steps, and starts by **inversion**: running DDIM backwards finds the noise
+# - They take far fewer steps, and start by **inversion**: running DDIM backwards finds the noise
 #   that gives this very photo, where fresh noise would forget it.
-# - Its gradient skips the denoiser, and goes through a small decoder that was *distilled* from the
+# - The gradient skips the denoiser, and goes through a small decoder that was *distilled* from the
 #   large one: trained to give the same pictures.
+# - Only the *change* is added to the original, so that the autoencoder blurs no fine detail.
+#
+# ## quickpaint: let the denoiser paint
+#
+# Chapter 5's pictures flip the classifier, but often fail to convince a judge. `quickpaint`, our
+# own guidance rule, gives up the papers' principle to mend that:
+#
 # - It moves each guess a little before the classifier sees it (`jitter`). An adversarial pattern
 #   stops working when it is shifted by a few pixels, and a red crown does not.
-# - It adds only the *change* to the original, and only on the object, so that fine detail and the
-#   background stay as they were.
+# - It changes only the object.
 # - It weights the push by the length of $\Delta$ at each position (`focus`), and leans it towards
-#   $\Delta$'s direction (`lean`). The classifier still chooses where to change and how much, but
-#   the denoiser has more say in *how* than it has in LDCE. That say fades as the steps go on, and
-#   the consensus filter opens, so that the last steps are the classifier's alone.
+#   $\Delta$'s direction (`lean`). That say fades as the steps go on, and the consensus filter
+#   opens, so that the last steps are the classifier's alone.
 #
 # A model of real photos gets more steps, and less say, since it knows its classes less well.
 
 # %% tags=["remove-input"]
 samplers = stored("samplers")
 metrics = ["flip_rate", "judge_rate", "l1", "seconds"]
-show_results(
-    samplers, metrics, "LDCE with each sampler, one after the other on one core (ResNet-18)."
-)
-for name, lines in samplers.groupby("data"):
-    ratio = value(lines, "paper", "seconds") / value(lines, "fast", "seconds")
-    say(
-        f"On {name} it is {ratio:.0f} times faster. "
-        + contrast(lines, "judge_rate", "paper", "fast")
-    )
+show_results(samplers, metrics, "One after the other on one core (toybirds, ResNet-18).")
+slow, fast = (value(samplers, f"cola-dce, {kind}", "seconds") for kind in ("paper", "fast"))
+painted = stored("painting", data="toybirds")
+say(f"The shortcuts make CoLa-DCE {slow / fast:.0f} times faster.")
+say("On many more toybirds: " + contrast(painted, "judge_rate", "ldce", "quickpaint"))
 
 # %% [markdown]
 # Be careful about whom to credit. A judge is easier to convince when the denoiser, which knows what
-# the target looks like, has a say. But then the picture tells you about two models, not one. To see
-# more of the classifier alone, set `focus` and `lean` to 0.
-
-# %% tags=["remove-input"]
-rows = ("ldce", "ldce, no focus or lean")
-say("Take the toybirds. " + contrast(stored("painting", data="toybirds"), "judge_rate", *rows))
+# the target looks like, has a say. But then the picture tells you about two models, not one. That
+# is why `quickpaint` names no concepts as its cause.
 
 # %% [markdown]
 # ## Against the truth
@@ -265,9 +263,8 @@ say(
 )
 
 # %% [markdown]
-# In the stored results, no method keeps even half of its change inside the true parts. Cells are
-# squares and parts are not, and a painted change spills over its edges. The painters do touch
-# nearly every true part, where a swap stops as soon as the class flips.
+# In the stored results, much of every method's change lies outside the true parts. Cells are
+# squares and parts are not, and a painted change spills over its edges. Chapter 8 does better.
 #
 # ## From one photo to a class: catching a shortcut
 #
@@ -277,44 +274,26 @@ say(
 
 
 # %%
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Tagged(Sample):
-    bird: Sample
-
-    def content(self):
-        return self.bird.content(), tag_size
-
-    def load(self):
-        photo = self.bird.load().photo.copy()
-        for ring, colour in enumerate(["red", "white", "red", "white", "red"]):
-            near, far = 20 + ring * tag_size // 10, 20 + tag_size - ring * tag_size // 10
-            ImageDraw.Draw(photo).ellipse((near, near, far, far), colour)
-        return replace(self.bird.load(), photo=photo)
-
-
-def tagged(bird):
-    return Tagged(name=bird.name, label=bird.label, train=bird.train, bird=bird)
-
-
 jays = toy.data.subset([toy.data.classes.index(name) for name in ("Scarlet Jay", "Azure Jay")])
+with_tag = partial(tagged, size=tag_size)
 scarlet, azure = ([b for b in jays.test if b.label == label][:10] for label in (0, 1))
 
 
 def audit(training_photos):
     model = cfxlib.fit_head(toy.clf, replace(jays, samples=tuple(training_photos)))
-    found = cfxlib.survey(model, [tagged(bird) for bird in scarlet], azure)
-    fooled = model(torch.stack([tagged(bird).view().image for bird in azure])).argmax(1) == 0
+    found = cfxlib.survey(model, [with_tag(bird) for bird in scarlet], azure)
+    fooled = model(torch.stack([with_tag(bird).view().image for bird in azure])).argmax(1) == 0
     return found, float(found.heat[:2, :2].sum()), float(fooled.float().mean())
 
 
-before = audit(tagged(bird) if bird.label == 0 else bird for bird in jays.train)
+before = audit(with_tag(bird) if bird.label == 0 else bird for bird in jays.train)
 show(before[0].figure(), "The survey of a model that was fitted with the shortcut (toybirds).")
 
 # %% [markdown]
 # Now mend the data, so that half of each species has the tag, and fit again.
 
 # %%
-after = audit(tagged(bird) if n % 4 < 2 else bird for n, bird in enumerate(jays.train))
+after = audit(with_tag(bird) if n % 4 < 2 else bird for n, bird in enumerate(jays.train))
 show(after[0].figure(), "The same photos, after refitting on mended data (toybirds).")
 
 # %% tags=["remove-input"]
@@ -342,9 +321,9 @@ print("the tag is caught, and mended:", before[1] > 0.3, after[1] < before[1] / 
 
 # %% tags=["solution"]
 cheat = cfxlib.fit_head(
-    toy.clf, replace(jays, samples=tuple(tagged(b) if b.label == 0 else b for b in jays.train))
+    toy.clf, replace(jays, samples=tuple(with_tag(b) if b.label == 0 else b for b in jays.train))
 )
-blind = cfxlib.survey(cheat, [tagged(bird) for bird in scarlet[:4]], azure, "partswap")
+blind = cfxlib.survey(cheat, [with_tag(bird) for bird in scarlet[:4]], azure, "partswap")
 say(
     f"The corner now takes {blind.heat[:2, :2].sum():.0%}. partswap favours parts that both photos "
     "have, and the tag has no counterpart. A pleasing explanation can hide a bad model."

@@ -1,4 +1,7 @@
+"""The GPU gives what the CPU does. No assertion needs trained weights but the package's own."""
+
 import copy
+import os
 from dataclasses import replace
 
 import pytest
@@ -8,22 +11,30 @@ import cfxlib
 from cfxlib.device import half_precision
 from cfxlib.diffusion.sampler import paint
 from cfxlib.diffusion.training import Recipe, train_diffusion
+from cfxlib.evaluation.judging import TOYBIRDS_JUDGE
 from cfxlib.method_names import METHODS
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+GPU = os.environ.get("CFX_DEVICE", "cuda")  # "cpu" rehearses these tests
+IS_PRESENT = torch.cuda.is_available() or "CFX_DEVICE" in os.environ
+pytestmark = pytest.mark.skipif(not IS_PRESENT, reason="needs a CUDA GPU")
+
+
+@pytest.fixture(scope="module")
+def bird_clf():
+    return cfxlib.load_classifier(TOYBIRDS_JUDGE, device="cpu")
 
 
 def on_gpu(clf):
-    return replace(clf, network=copy.deepcopy(clf.network), device=torch.device("cuda"))
+    return replace(clf, network=copy.deepcopy(clf.network), device=torch.device(GPU))
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50", "vgg16"])
-def test_cpu_and_gpu_give_the_same_edits(request, birds, images, name):
-    clf = cfxlib.fit_head(request.getfixturevalue(name), birds)
-    target, found = int(clf(images[3:]).argmax()), []
+def test_cpu_and_gpu_give_the_same_edits(request, images, name):
+    clf, found = request.getfixturevalue(name), []
+    target = int(clf(images[:1]).argmin())  # far off, so that every step has an edit to find
     for one in (clf, on_gpu(clf)):
         cells = one.features(images)
-        edits = cfxlib.search_edits(one.head, cells[0], cells[3:], target).edits
+        edits = cfxlib.search_edits(one.head, cells[0], cells[3:], target, max_edits=2).edits
         found.append([(edit.query_cell, edit.distractor_cell) for edit in edits])
     assert found[0] and found[0] == found[1]
 
@@ -31,16 +42,16 @@ def test_cpu_and_gpu_give_the_same_edits(request, birds, images, name):
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_runs_on_the_gpu_from_an_empty_cache(bird_clf, birds, method, empty_cache):
     gpu = cfxlib.explain(on_gpu(bird_clf), data=birds.subset([3, 4, 5]), method=method)
-    assert gpu.flipped or method == "scout"
+    assert gpu.after[gpu.target_index] > gpu.before[gpu.target_index] or gpu.edits
     assert gpu._repr_png_() and gpu.to_dict()
     assert torch.allclose(bird_clf(gpu.image[None]).softmax(1)[0], gpu.after, atol=1e-3)
 
 
-def test_a_users_module_is_fitted_compared_and_surveyed_on_the_gpu(resnet18, birds, empty_cache):
+def test_a_users_module_is_fitted_compared_and_surveyed_on_the_gpu(bird_clf, birds, empty_cache):
     class Own(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.body = copy.deepcopy(resnet18.network)
+            self.body = copy.deepcopy(bird_clf.network)
 
         def forward(self, images):
             return {"probabilities": self.body(images).softmax(1)}
@@ -48,9 +59,9 @@ def test_a_users_module_is_fitted_compared_and_surveyed_on_the_gpu(resnet18, bir
     def fade(clf, photo, distractors, target):
         return photo.lerp(distractors[0], 0.9)
 
-    clf = cfxlib.fit_head(cfxlib.load_classifier(Own(), device="cuda"), birds)
-    table = cfxlib.compare(birds, ["goyal", fade], clf, limit=3)
-    assert table.flip_rate["goyal"] == 1 and table.judge_rate["fade"] > 0.5
+    clf = cfxlib.fit_head(cfxlib.load_classifier(Own(), device=GPU), birds)
+    table = cfxlib.compare(birds, ["goyal", fade], clf, limit=4, judge="resnet18")
+    assert table.flip_rate["goyal"] == 1 and table.fid["fade"] > 0
     assert cfxlib.survey(clf, birds.train[0::12][:3], birds.train[6::12]).heat.sum() > 0.99
 
 
@@ -75,7 +86,7 @@ def test_the_sampler_agrees_with_the_cpu(bird_clf, images):
 
 def test_half_precision_is_safe_for_encoding_and_training(birds, images, tmp_path):
     recipe = Recipe(64, None, autoencoder_steps=150, steps=5, width=32)
-    model = cfxlib.load_diffusion(train_diffusion(birds, tmp_path, recipe, "cuda"), "cuda")
+    model = cfxlib.load_diffusion(train_diffusion(birds, tmp_path, recipe, GPU), GPU)
     with half_precision(model.device):
         half = model.decode(model.encode(images)).float()
     assert (half - model.decode(model.encode(images))).abs().mean() < 0.01

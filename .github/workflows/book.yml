@@ -4,6 +4,12 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_dispatch:
+    inputs:
+      photos:
+        description: Also build the edition on real photos (CUB, for research and education only)
+        type: boolean
+        default: false
 
 permissions:
   contents: read
@@ -15,7 +21,7 @@ concurrency:
 jobs:
   build:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: ${{ inputs.photos && 300 || 60 }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -27,12 +33,27 @@ jobs:
           path: ~/.cache/huggingface
           key: models-${{ hashFiles('pyproject.toml') }}
       - run: .ci/run
+      - name: Keep CUB and the diffusion model that is trained on it
+        if: inputs.photos
+        uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cache/cfxlib/data
+            ~/.cache/cfxlib/models
+          key: photos-models-${{ hashFiles('cfxlib/diffusion/training.py') }}
+      - name: Build the edition on real photos, under photos/
+        if: inputs.photos
+        run: |
+          mv _build/html _build/demo
+          make book PROFILE=photos
+          mv _build/html _build/demo/photos
+          mv _build/demo _build/html
       - uses: actions/upload-pages-artifact@v3
         with:
           path: _build/html
 
   publish:
-    if: github.event_name == 'push'
+    if: github.event_name != 'pull_request'
     needs: build
     runs-on: ubuntu-latest
     permissions:

@@ -11,6 +11,7 @@ import matplotlib
 
 from cfxlib.cache import cache_dir
 from cfxlib.comparing import Comparison, compare
+from cfxlib.concepts.relevance import References
 from cfxlib.console import quiet_libraries
 from cfxlib.course.chapters import fingerprint, runs_folder
 from cfxlib.course.profiles import PROFILES
@@ -138,7 +139,9 @@ class Lab:
         views = [sample.view(self.clf.geometry) for sample in samples]
         painter = self.painter if chosen.takes("diffusion") else None
         result = chosen.run(self.clf, views, query.target, self.seed, painter)
-        return replace(result, name=query.sample.name, label=self.clf.classes[query.source])
+        references = References(self.clf, self.data.train, chosen.settings.get("layer", ""))
+        label = self.clf.classes[query.source]
+        return replace(result, name=query.sample.name, label=label, references=references)
 
     def compare(
         self, methods: Iterable[Row] | Mapping[str, Row], quick: bool = False, **options: Any

@@ -17,6 +17,8 @@ from cfxlib.words import counted as counted  # chapters take all their wording f
 SUBJECTS = {
     "flip_rate": "The share that flips",
     "edits": "The mean number of edits",
+    "area": "The share of the picture that changes",
+    "confidence": "The target's mean probability",
     "judge_rate": "The judge's agreement",
     "truth_share": "The share of the change in the true parts",
 }

@@ -4,6 +4,7 @@ import shutil
 import tarfile
 import tempfile
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,12 +15,11 @@ from cfxlib.errors import CfxError, unknown
 class Archive:
     url: str
     sha256: str
+    mirror: str = ""  # tried if `url` fails, and held to the same checksum
 
 
-CALTECH, STANFORD = (
-    "https://data.caltech.edu/records",
-    "http://vision.stanford.edu/aditya86/ImageNetDogs",
-)
+CALTECH, WAYBACK = "https://data.caltech.edu/records", "https://web.archive.org/web"
+STANFORD = "http://vision.stanford.edu/aditya86/ImageNetDogs"
 ARCHIVES = {
     "cub": (
         Archive(
@@ -35,10 +35,12 @@ ARCHIVES = {
         Archive(
             f"{STANFORD}/images.tar",
             "a443fc2f9a851aa1a7b8e4fa4af94b8459fce2c9f5a2f4dd4669cf9673a4ec58",
+            f"{WAYBACK}/20250724000413id_/{STANFORD}/images.tar",
         ),
         Archive(
             f"{STANFORD}/lists.tar",
             "34b47cacd9a98b5d150e084f24d29391c084c55272295ec65c85651bc35f4d6c",
+            f"{WAYBACK}/20241221112710id_/{STANFORD}/lists.tar",
         ),
     ),
 }
@@ -46,8 +48,6 @@ ARCHIVES = {
 
 def download(name: str, folder: Path, archives: Sequence[Archive] = ()) -> Path:
     """Put the data set in `folder`, which appears only when all is verified and unpacked."""
-    import pooch
-
     if not archives and name not in ARCHIVES:
         raise unknown("data set", name, ARCHIVES)
     archives, marker = archives or ARCHIVES[name], f".{name}-complete"
@@ -61,11 +61,7 @@ def download(name: str, folder: Path, archives: Sequence[Archive] = ()) -> Path:
         draft = Path(scratch, "data")
         for archive in archives:
             try:
-                fetch = pooch.HTTPDownloader(progressbar=True)
-                path = pooch.retrieve(
-                    archive.url, f"sha256:{archive.sha256}", path=kept, downloader=fetch
-                )
-                with tarfile.open(path) as packed:
+                with tarfile.open(_fetched(archive, kept)) as packed:
                     packed.extractall(draft, filter="data")  # refuses what reaches outside
             except (OSError, ValueError, tarfile.TarError) as error:
                 raise CfxError(f"Cannot get {archive.url}: {error}") from error
@@ -75,3 +71,12 @@ def download(name: str, folder: Path, archives: Sequence[Archive] = ()) -> Path:
         draft.rename(folder)
     shutil.rmtree(kept)
     return folder
+
+
+def _fetched(archive: Archive, folder: Path) -> str:
+    import pooch
+
+    checksum, fetch = f"sha256:{archive.sha256}", pooch.HTTPDownloader(progressbar=True)
+    with suppress(OSError, ValueError) if archive.mirror else nullcontext():
+        return pooch.retrieve(archive.url, checksum, archive.sha256, folder, downloader=fetch)
+    return pooch.retrieve(archive.mirror, checksum, archive.sha256, folder, downloader=fetch)

@@ -137,7 +137,9 @@ def match(query: Subject, donor: Subject, seed: int) -> Match:
     cosines = query.features @ donor.features.T  # (K, L)
     likeness, best = cosines.max(1)
     is_near = (donor.points - donor.points[best, None]).abs() < 0.35 * donor.radius
-    there = (cosines / 0.04).masked_fill(~is_near, -torch.inf).softmax(1).cfloat() @ donor.points
+    there = (cosines / 0.04).masked_fill(~is_near, -torch.inf).softmax(1).to(
+        torch.cfloat
+    ) @ donor.points
     trust = (
         query.salience * likeness.clamp(min=0.01) * ((likeness - cosines.amax(0)[best]) / 0.1).exp()
     )
@@ -169,7 +171,7 @@ def warp(pairs: Match, query: Subject) -> Tensor:
     def moved(places: Tensor, trust: Tensor) -> Tensor:
         weights = trust / (1 + ((places[:, None] - pairs.here).abs() / reach) ** 2) ** 3  # (P, K)
         weights = weights / weights.sum(1, keepdim=True)
-        here, there = weights.cfloat() @ pairs.here, weights.cfloat() @ pairs.there
+        here, there = weights.to(torch.cfloat) @ pairs.here, weights.to(torch.cfloat) @ pairs.there
         before, after = pairs.here - here[:, None], pairs.there - there[:, None]
         turn = (weights * before.conj() * after).sum(1) + prior * pairs.turn
         turn = turn / ((weights * before.abs() ** 2).sum(1) + prior)

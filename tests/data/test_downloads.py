@@ -2,6 +2,7 @@ import hashlib
 import io
 import tarfile
 import threading
+from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -46,9 +47,12 @@ def test_cub_arrives_whole_and_only_once(tmp_path, birds, serve):
     assert download("cub", tmp_path / "cub", archives) == tmp_path / "cub"
 
 
-def test_dogs_arrive(tmp_path, birds, serve):
+def test_dogs_arrive_from_a_mirror_when_their_address_is_dead(tmp_path, birds, serve):
     source = write_dogs(tmp_path / "source", birds)
     archives = [serve("images.tar", source / "Images"), serve("lists.tar", *source.glob("*.mat"))]
+    archives[0] = replace(
+        archives[0], url=archives[0].url.replace("images", "gone"), mirror=archives[0].url
+    )
     assert len(load_dataset(download("dogs", tmp_path / "dogs", archives)).test) == 12
 
 

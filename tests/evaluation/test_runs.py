@@ -46,6 +46,8 @@ def test_the_protocol(tmp_path, swatch, colour_clf):
         "test/green/0.png": ("red", 2),
     }
     assert make_queries(colour_clf, data, limit=2) == queries[:2]
+    everyone = {q.sample.name: q.target for q in make_queries(colour_clf, data, skip=False)}
+    assert len(everyone) == 6 and all(everyone[q.sample.name] == q.target for q in queries)
     assert queries[0].distractors(1) == queries[0].distractors(3)[:1]
 
 

@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 from torchvision import transforms
 
 import cfxlib
+from cfxlib.cli import main
 from cfxlib.data.dataset import View
 from cfxlib.errors import CfxError
 from cfxlib.graft.graft import graft
@@ -186,3 +187,22 @@ def test_the_figure_and_the_slider_take_names_as_text(made):
     numbers = [text.get_text() for text in figure.axes[0].texts]
     assert numbers == [str(n + 1) for n in range(len(made.parts))]
     assert "<b>" not in slider and "&lt;b&gt;" in slider and "http" not in slider
+
+
+def test_cfx_takes_a_box_and_saves_each_answer(bird_clf, photos, tmp_path):
+    paths = [tmp_path / f"{n}.png" for n in range(len(photos))]
+    for photo, path in zip(photos, paths, strict=True):
+        photo.save(path)
+    words = ["explain", paths[0], "--distractors", *paths[1:], "--out", tmp_path / "why"]
+    words += ["--model", bird_clf.save(tmp_path / "model"), "-s", "within", "0,0,400,300"]
+    assert main([*map(str, words), "-s", "answers", "2"]) == 0
+    for name in ("counterfactual.png", "counterfactual-2.png"):
+        moved = np.asarray(Image.open(tmp_path / "why" / name)) != np.asarray(photos[0])
+        assert moved[:300].any() and not moved[300:].any()
+
+
+def test_the_concepts_of_a_graft_carry_its_gain(bird_clf, birds, jays):
+    result = cfxlib.explain(bird_clf, jays[0], jays[1:], SCARLET, data=birds.subset([6, 7]))
+    titles = [ax.get_title() for ax in result.concept_figure(k=512).axes]
+    [carried] = [int(title.split()[-1][:-1]) for title in titles if "512 concepts" in title]
+    assert carried > 50 and "The concept in other photos" in titles

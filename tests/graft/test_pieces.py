@@ -8,7 +8,7 @@ from torch.nn.functional import normalize
 
 from cfxlib.graft.align import Subject, match, parts_of, placement, warp
 from cfxlib.graft.blend import Canvas
-from cfxlib.graft.maps import lattice, pixels_of, sampled, solid, without
+from cfxlib.graft.maps import edgeless, lattice, pixels_of, sampled, solid, without
 from cfxlib.graft.search import Search
 
 PIXELS = pixels_of(torch.empty(96, 128))
@@ -87,3 +87,10 @@ def test_the_search_takes_the_tiles_that_count_and_no_others():
     search = Search(canvas, margins_of, 0.3, 0.05, 0 * ones, {(): -1.2})
     search.grow(tiles)
     assert set(search.best()) == {tiles[0], tiles[11]}
+
+
+def test_an_outline_is_edgeless_only_where_the_colour_goes_on():
+    image, mask = torch.zeros(3, 96, 128), torch.zeros(96, 128)
+    image[0, 24:] = 1  # a red body, which goes on below a mask of its top
+    mask[24:60] = 1
+    assert edgeless(image, mask, 4)[[24, 60], 64].tolist() == [0, 1]
