@@ -17,6 +17,7 @@ PACKAGE = str(Path(cfxlib.__file__).parent)
 # These move their tensors to the CPU first, or run only there, so any operator will do.
 ON_THE_CPU = {"device.linear", "search._best_pair", "target_choice.voted_target"}
 ON_THE_CPU |= {"geometry.points", "segmenter._segment", "style.overlay"}
+ON_THE_CPU |= {"parts.shared_object", "parts.shared_objectness"}
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +90,7 @@ def test_every_method_has_its_kernels(bird_clf, birds, backends, method, empty_c
 
 
 def test_the_head_and_the_network_never_run_in_tf32(colour_clf, resnet18, images):
+    torch.backends.cudnn.conv.fp32_precision = "tf32"  # as it is by default
     seen = []
     for clf in (colour_clf, resnet18):
         cells, last = clf.features(images[:1]), list(clf.network.modules())[-1]

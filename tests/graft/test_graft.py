@@ -189,7 +189,8 @@ def test_the_figure_and_the_slider_take_names_as_text(made):
     assert "<b>" not in slider and "&lt;b&gt;" in slider and "http" not in slider
 
 
-def test_cfx_takes_a_box_and_saves_each_answer(bird_clf, photos, tmp_path):
+def test_cfx_takes_a_box_and_saves_each_answer(bird_clf, birds, photos, tmp_path):
+    photos = [birds.test[0].draw(400).photo, *photos[1:]]  # a finch, and jays
     paths = [tmp_path / f"{n}.png" for n in range(len(photos))]
     for photo, path in zip(photos, paths, strict=True):
         photo.save(path)
@@ -202,7 +203,7 @@ def test_cfx_takes_a_box_and_saves_each_answer(bird_clf, photos, tmp_path):
 
 
 def test_the_concepts_of_a_graft_carry_its_gain(bird_clf, birds, jays):
-    result = cfxlib.explain(bird_clf, jays[0], jays[1:], SCARLET, data=birds.subset([6, 7]))
+    result = cfxlib.explain(bird_clf, birds.test[0], jays[1:], data=birds.subset([0, 7]))
     titles = [ax.get_title() for ax in result.concept_figure(k=512).axes]
     [carried] = [int(title.split()[-1][:-1]) for title in titles if "512 concepts" in title]
     assert carried > 50 and "The concept in other photos" in titles
