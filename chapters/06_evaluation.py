@@ -220,27 +220,23 @@ show_results(targets, metrics, f"This run ({painting.data.name}).")
 
 # %% tags=["remove-input"]
 larger = stored("targets")
-show_results(larger, metrics, "Stored results, by data and classifier.")
+show_results(larger, metrics, "Stored results (toybirds, ResNet-18).")
 theirs = published("targets").assign(n="1,000")
 show_table(wide(theirs, metrics), "Published: ImageNet, VGG-16 with batch norm.")
-on_birds = larger[larger["data"] != "toybirds"]
-say("Take the real birds. " + contrast(on_birds, "flip_rate", "ldce, wordnet", "ldce, attribution"))
+say(contrast(larger, "flip_rate", "ldce, wordnet", "ldce, attribution"))
+say(contrast(larger, "fid", "ldce, wordnet", "ldce, attribution"))
 
 # %% [markdown]
 # Its Figure 3b puts every setting on one plane: realism against success. The best corner is the
-# top left. Nearly everything flips here, so the rows differ mostly from left to right.
+# top left. The paper draws it for three classifiers, and we for one.
 
 # %% tags=["hide-input"]
-points = (
-    larger.rename(columns={"row": "method"})
-    .pivot(index=["data", "model", "method"], columns="metric", values="value")
-    .reset_index()
-)
-figure = styled_figure(9, 4.2)
-for ax, (name, group) in zip(figure.subplots(1, 2), points.groupby("data"), strict=True):
-    sns.scatterplot(group, x="fid", y="flip_rate", hue="method", style="method", s=70, ax=ax)
-    ax.set(title=name, xlabel="FID", ylabel="flip ratio", ylim=(0, 1.05))
-    ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, fontsize=8)
+points = larger.pivot(index="row", columns="metric", values="value").reset_index()
+figure = styled_figure(7, 3.2)
+ax = figure.subplots()
+sns.scatterplot(points, x="fid", y="flip_rate", hue="row", style="row", s=70, ax=ax)
+ax.set(xlabel="FID", ylabel="flip ratio", ylim=(0, 1.05))
+ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
 show(figure, "FID against flip ratio for the stored results above, whose table gives each n.")
 
 # %% [markdown]

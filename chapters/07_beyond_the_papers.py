@@ -254,11 +254,13 @@ show_results(
 )
 
 # %% tags=["remove-input"]
-larger = pd.concat(stored(name, data="toybirds") for name in ("methods", "painting"))
+pasted = stored("graft", row="partswap")
+larger = pd.concat([pasted[pasted["data"] == "toybirds"], painted])
+on_birds = value(pasted[pasted["data"] != "toybirds"], "partswap", "saved file flips")
 show_results(larger, metrics, "Stored results (toybirds, ResNet-18).")
 say(
     f"On real birds, pasting the pixels of a partswap explanation flips the network "
-    f"{value(birds, 'partswap', 'pixel_flip_rate'):.0%} of the time. A cell sees beyond its own "
+    f"{on_birds:.0%} of the time. A cell sees beyond its own "
     "square, so read a swap as a pointer to a region, not as a photo that would flip the model."
 )
 

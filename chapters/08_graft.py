@@ -28,7 +28,7 @@ profile = "demo"  # the data, models and sizes [demo|photos|paper]
 data = ""  # the profile's data folder; empty draws or downloads it
 seed = 0  # which photos are explained, and with which distractors [0..1000000]
 queries = 0  # photos behind a row of a table; 0 is the profile's number [0..100000]
-example = 3  # which of the surest queries the pictures follow [0..100]
+example = 0  # which of the surest queries the pictures follow [0..100]
 lead = 2.0  # the logits by which our own graft must put the target ahead [0..10]
 
 # %% tags=["imports"]
@@ -49,7 +49,7 @@ from cfxlib.plots.style import overlay, sheet
 
 # %%
 lab = Lab(profile, data, seed, queries)
-clf, asked = lab.clf, lab.examples[example % len(lab.examples)]
+clf, asked = lab.clf, lab.examples[example]
 result = lab.explain(asked, "graft")
 
 # %% tags=["remove-input"]
@@ -213,7 +213,7 @@ def file_flips(result):
 
 
 rows = {"pasted cells": "partswap", "my_graft": (my_graft, {"lead": lead}), "graft": "graft"}
-table = lab.compare(rows, judge=False, metrics={"saved file flips": file_flips})
+table = lab.compare(rows, quick=True, judge=False, metrics={"saved file flips": file_flips})
 
 # %% tags=["remove-input"]
 show_results(table, ["saved file flips", "area", "truth_share"], f"This run ({lab.about}).")
@@ -255,11 +255,12 @@ show(caught.figure(), "A graft for a model that was fitted with a shortcut (toyb
 # ### Ask a narrower question
 #
 # `within` confines the change to a mask or a box. Would the bird alone do, if the corner may not
-# change? (`answers=3` would ask for three different grafts.)
+# change? A graft that fails is an answer too, and is never passed off as a flip.
 
 # %%
 confined = cfxlib.explain(cheat, azure[0], scarlet[:8], within=azure[0].load().mask)
 show(confined.figure(), "The same question, with the change confined to the bird (toybirds).")
+say(confined.outcome)
 
 # %% [markdown]
 # ### Which concepts carried it?

@@ -27,7 +27,10 @@ def build_book(profile: str = "demo", data: str = "", html: Path | None = None) 
     root = course_root()
     from cfxlib.course.tables import results_html
 
-    notebooks = {c.path.stem: c.run({"profile": profile, "data": data}) for c in Chapter.all()}
+    notebooks = {}
+    for chapter in Chapter.all():
+        print(chapter.path.stem, flush=True)  # with no terminal there is no progress bar
+        notebooks[chapter.path.stem] = chapter.run({"profile": profile, "data": data})
     html = html or root / "_build" / "html"
     with tempfile.TemporaryDirectory() as folder:
         source = _stage(

@@ -1,4 +1,4 @@
-"""A second classifier, which takes no part in a method and says what it sees in the result."""
+"""A second classifier, which no method consults, and which says what it sees in the result."""
 
 from pathlib import Path
 

@@ -73,9 +73,8 @@ def evaluate(
     """
     chosen = under_protocol(resolve(method, changes))
     model = chosen.default_model if model is None else model
-    return Evaluation(data, model, limit, seed, diffusion, judge, fid, metrics).run([chosen], out)[
-        0
-    ]
+    trial = Evaluation(data, model, limit, seed, diffusion, judge, fid, metrics)
+    return trial.run([chosen], out)[0]
 
 
 def under_protocol(method: Method) -> Method:

@@ -41,8 +41,8 @@ def painting_figure(
     headline = f"With this change, the model says {target_name} instead of {source_name}"
     if after.argmax() != target:
         headline = f"This change did not make the model say {target_name}"
-    figure = styled_figure(9, 3.7 + 1.6 * shown, headline)
-    top, bottom = figure.subfigures(2, 1, False, height_ratios=[3.4, 1.6 * shown + 0.01])[:, 0]
+    figure = styled_figure(9, 4 + 1.6 * shown, headline)
+    top, bottom = figure.subfigures(2, 1, False, height_ratios=[3.8, 1.6 * shown + 0.01])[:, 0]
     axes: Any = top.subplots(1, 3)
     picture(axes[0], photo, f"The photo, as the model saw it\n{source_name} {before.max():.0%}")
     picture(axes[1], image, f"The changed picture\n{target_name} {after[target]:.0%}")

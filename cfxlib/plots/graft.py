@@ -74,7 +74,8 @@ def graft_figure(made: Graft, classes: Sequence[str]) -> Figure:
     for number, part in enumerate(made.parts, 1):
         _outline(before, part.mask, lattice(made.original.crop, *part.mask.shape), number)
         if ax := dict(zip(donors, small, strict=True)).get(part.distractor):
-            picture(ax, part.donor, f"From this {target}", wrap=24)
+            picture(ax, part.donor)
+            ax.set_xlabel(textwrap.fill(f"From this {target}", 24))  # the numbers go on top
             ax.set_autoscale_on(False)
             _outline(ax, part.mask, part.points - 0.5 - 0.5j, number)
 
@@ -106,7 +107,8 @@ def graft_slider(made: Graft, classes: Sequence[str]) -> str:
     return (
         '<div class="cfx-slider" style="max-width:560px;margin:auto">'
         f'<div style="position:relative">{"".join(tags)}</div>'
-        f'<input type="range" aria-label="Before and after" style="width:100%" oninput="{wipe}">'
+        f'<input type="range" aria-label="Before and after" style="width:100%" autocomplete="off" '
+        f'oninput="{wipe}">'
         '<p style="display:flex;justify-content:space-between;gap:2em">'
         f"<span>{labels[0]}</span><span>{labels[1]}</span></p></div>"
     )

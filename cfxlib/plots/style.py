@@ -154,5 +154,6 @@ def player(frames: Sequence[Tensor], labels: Sequence[str], control: str) -> str
     return (
         f'<div class="cfx-player" style="max-width:560px;margin:auto">{"".join(slides)}'
         f'<label style="display:flex;gap:1em">{html.escape(control)} <input type="range" min="0" '
-        f'max="{len(slides) - 1}" value="0" style="flex:1" oninput="{show}"></label></div>'
+        f'max="{len(slides) - 1}" value="0" style="flex:1" autocomplete="off" oninput="{show}">'
+        "</label></div>"
     )

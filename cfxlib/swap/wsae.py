@@ -45,9 +45,7 @@ def segment(views: Sequence[View], kind: str, sam: Segmenter, device: torch.devi
 def on_grid(masks: Tensor, grid: tuple[int, int], needed: float) -> Tensor:
     """The cells (N, h*w) that a mask covers that far. An empty mask rules out nothing."""
     cover = cell_cover(masks, grid)
-    most = cover.amax(
-        1, keepdim=True
-    )  # a small object may fill no cell that far: it keeps its best
+    most = cover.amax(1, keepdim=True)  # a small object may fill no cell that far
     return (cover >= most.clamp(max=needed)) & ((cover > 0) | (most == 0))
 
 

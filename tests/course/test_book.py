@@ -56,6 +56,13 @@ def test_every_page_works_offline_at_phone_width(book, page):
     assert sum(link.endswith(".ipynb") for link in links) == 9
 
 
+@pytest.mark.parametrize(("menu", "entry"), [("primary", "Choosing"), ("secondary", "Exercises")])
+def test_both_menus_open_on_a_phone(book, page, menu, entry):
+    page.goto((book / "chapters/01_baseline.html").as_uri())
+    page.locator(f".{menu}-toggle:visible").click()
+    page.locator("dialog[open]").get_by_text(entry).wait_for(timeout=5000)
+
+
 def test_search_finds_a_term(book, page):
     page.goto((book / "search.html").as_uri() + "?q=consensus")
     page.wait_for_selector("#search-results a[href*='05_cola_dce']")
