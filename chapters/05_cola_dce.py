@@ -303,6 +303,8 @@ show_results(
     "those in which the two species differ.",
 )
 say(contrast(larger, "flip_rate", "cola-dce", "cola-dce, random concepts"))
+real = stored("families").query("row.str.startswith('cola-dce')")
+show_results(real, metrics[:3], "The same control on real birds (20 species of CUB, ResNet-50).")
 
 # %% [markdown]
 # ## How many concepts?
