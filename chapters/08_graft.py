@@ -90,7 +90,7 @@ query, donor = finder.sharp(0), finder.sharp(1 + result.details.parts[0].distrac
 # a = \frac{\sum_k w_k\, \overline{(p_k - \hat p)}\, (q_k - \hat q)}
 #          {\sum_k w_k\, \lvert p_k - \hat p \rvert^2},
 # \qquad b = \hat q - a \hat p
-# $$ (similarity)
+# $$ (rigid)
 
 
 # %%
