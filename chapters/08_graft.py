@@ -305,25 +305,25 @@ show_results(families, metrics, "Stored results (20 species of CUB, ResNet-50, o
 # %% [markdown]
 # ## Where it fails
 #
-# A graft can only bring what its distractors show. Give it a single one, and there is no choice of
-# pose. Here are four such grafts, each over the distractor that it had to use.
+# When no part will sway the model far enough, a graft gets blunt. Here are the four photos after
+# our example among those that the model is surest of, which are the hardest, each over its graft.
 
 # %% tags=["hide-input"]
-singles = [replace(asked, pool=[other]) for other in asked.distractors(4)]
-forced = [lab.explain(one, "graft") for one in singles]
+hard = [lab.explain(one, "graft") for one in lab.examples[example + 1 : example + 5]]
+kinds = [" and ".join(dict.fromkeys(part.kind for part in one.details.parts)) for one in hard]
 show(
     sheet(
-        [[one.image for one in forced], [one.pool[0].image(clf.geometry) for one in singles]],
-        [f"{one.record()['area']:.0%} changed; target at {one.probability:.0%}" for one in forced],
+        [[one.original.image for one in hard], [one.image for one in hard]],
+        [f"{kind}: {one.details.area:.0%} changed" for kind, one in zip(kinds, hard, strict=True)],
     ),
-    f"Grafts from one distractor each. Look at the seams and the outlines ({lab.about}).",
+    f"A whole object or a plain region flips the model, but points at no part ({lab.about}).",
 )
 
 # %% [markdown]
-# Real photos fail in a few more ways. An outline can take the flower along with the bee. Two
-# animals in one photo are warped as one. Light is not matched, so a part from a sunny photo stands
-# out in a dim one. And the smallest change that *this* model accepts need not convince anyone else:
-# if a red fleck makes a blackbird red-winged, that is a finding about the model.
+# Real photos fail in a few more ways. An outline can take the flower along with the bee, and an
+# animal is cut where the model's crop ends. Light is not matched, so a part from a sunny photo
+# stands out in a dim one. And the smallest change that *this* model accepts need not convince
+# anyone else: if a red fleck makes a blackbird red-winged, that is a finding about the model.
 
 # %% tags=["nbval-check-output", "remove-cell"]
 flips = table["saved file flips"]
