@@ -1,3 +1,4 @@
+from .auditing.audit import audit as audit
 from .comparing import compare as compare
 from .concepts.tracing import trace_concepts as trace_concepts
 from .data.geometry import Geometry as Geometry

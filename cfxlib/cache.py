@@ -45,6 +45,11 @@ def progress(items: Sequence[T], label: str) -> Iterator[T]:
     return iter(tqdm(items, desc=label, delay=1, leave=False, disable=None))
 
 
+def own_share(count: int) -> range:
+    """Which of that many jobs fall to this process: all of them, unless torchrun started it."""
+    return range(int(os.environ.get("RANK", "0")), count, int(os.environ.get("WORLD_SIZE", "1")))
+
+
 def batched(items: Iterable[T], size: int = 8) -> Iterator[list[T]]:
     remaining = iter(items)
     while batch := list(islice(remaining, size)):

@@ -15,7 +15,7 @@ from cfxlib.console import guarded
 from cfxlib.course.profiles import PROFILES
 from cfxlib.errors import CfxError
 from cfxlib.files import atomic, refuse_to_overwrite
-from cfxlib.method_names import FILES, METHODS
+from cfxlib.method_names import AUDIT_FILES, FILES, METHODS
 from cfxlib.words import literal
 
 PAIRS = {"nargs": 2, "action": "append", "default": [], "metavar": ("NAME", "VALUE")}
@@ -30,7 +30,12 @@ def build_parser() -> argparse.ArgumentParser:
     def command(run: Callable[[argparse.Namespace], None]) -> Callable[..., Any]:
         sub = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
         sub.set_defaults(run=run)
-        return sub.add_argument
+
+        def add(*flags: str, help: str, **options: Any) -> None:
+            usual = "; by default, %(default)s" * (options.get("default") not in (None, []))
+            sub.add_argument(*flags, help=help + usual, **options)
+
+        return add
 
     add = command(explain)
     add("photo", nargs="?", help="the photo to explain; without one, a toybird")
@@ -39,11 +44,20 @@ def build_parser() -> argparse.ArgumentParser:
     add("--data", metavar="DIR", help="a data set to take the target and distractors from")
     add("--out", type=Path, metavar="DIR", default=Path("explanation"), help="where to write")
     add("--overwrite", action="store_true", help="replace an earlier explanation in that folder")
-    add("--method", default="graft", metavar="M", help=f"{methods}; by default, graft")
+    add("--method", default="graft", metavar="M", help=methods)
+    _add_method_options(add)
+
+    add = command(audit)
+    add("--data", required=True, metavar="DIR", help="a folder for each class, or ants-bees")
+    add("--out", type=Path, metavar="DIR", required=True, help="where to write")
+    add("--overwrite", action="store_true", help="replace an earlier audit in that folder")
+    add("--grafts", type=int, default=100, metavar="N", help="mistakes that get a picture")
+    add("--pairs", type=int, default=3, metavar="N", help="confused pairs to survey and test")
+    add("--surveyed", type=int, default=8, metavar="N", help="photos a class in each survey")
     _add_model_options(add)
 
     add = command(evaluate)
-    add("--method", default="partswap", metavar="M", help=f"{methods}; by default, partswap")
+    add("--method", default="partswap", metavar="M", help=methods)
     _add_run_options(add)
 
     add = command(compare)
@@ -58,6 +72,8 @@ def build_parser() -> argparse.ArgumentParser:
     _add_profile_options(add)
 
     _add_profile_options(command(book))
+    command(fetch)("--profile", choices=PROFILES, default="demo", help="whose models to get")
+    command(lab)("options", nargs="*", help="for JupyterLab, after --")
     command(init)("folder", type=Path, metavar="DIR", help="a new or empty folder")
     return parser
 
@@ -72,10 +88,14 @@ def _add_model_options(add: Callable[..., Any]) -> None:
     add("--mean", nargs="+", metavar="X", help="of your Normalize: 1 or 3 numbers")
     add("--std", nargs="+", metavar="X", help="of your Normalize: 1 or 3 numbers")
     add("--split", metavar="LAYER", help="the layer whose output is a swap's grid of cells")
-    add("--diffusion", default="toybirds", metavar="M", help="a diffusion model's folder or name")
-    add("-s", "--set", **PAIRS, help="change a setting of the method")
     add("--seed", type=int, default=0, metavar="S", help="for queries, distractors and noise")
     add("--device", help="cuda, mps or cpu; by default, the first that is present")
+
+
+def _add_method_options(add: Callable[..., Any]) -> None:
+    add("-s", "--set", **PAIRS, help="change a setting of the method")
+    add("--diffusion", default="toybirds", metavar="M", help="a diffusion model's folder or name")
+    _add_model_options(add)
 
 
 def _add_run_options(add: Callable[..., Any]) -> None:
@@ -83,7 +103,7 @@ def _add_run_options(add: Callable[..., Any]) -> None:
     add("--limit", type=int, metavar="N", help="the number of queries; by default, all")
     add("--judge", metavar="MODEL", help="the second classifier; swaps get one only if it is named")
     add("--out", type=Path, metavar="DIR", required=True, help="where to write, or to go on")
-    _add_model_options(add)
+    _add_method_options(add)
 
 
 def _add_profile_options(add: Callable[..., Any]) -> None:
@@ -104,7 +124,8 @@ def _numbers(args: argparse.Namespace, name: str, kind: type, counts: tuple[int,
     return numbers if len(numbers) > 1 else numbers[0]
 
 
-def _method_arguments(args: argparse.Namespace, is_protocol: bool = False) -> dict[str, Any]:
+def _model_options(args: argparse.Namespace) -> dict[str, Any]:
+    """What `load_classifier` is given besides the model."""
     size, crop = (_numbers(args, name, int, (1, 2)) for name in ("size", "crop"))
     if (crop or args.interpolation or size) and not (isinstance(size, tuple) or (size and crop)):
         raise CfxError(
@@ -112,15 +133,21 @@ def _method_arguments(args: argparse.Namespace, is_protocol: bool = False) -> di
         )
     own = {name: _numbers(args, name, float, (1, 3)) for name in ("mean", "std")}
     own |= {name: getattr(args, name) for name in ("checkpoint", "classes", "split", "device")}
-    from cfxlib import Geometry, load_classifier
+    from cfxlib import Geometry
+
+    return own | {"geometry": size and Geometry(size, crop, args.interpolation or "bilinear")}
+
+
+def _method_arguments(args: argparse.Namespace, is_protocol: bool = False) -> dict[str, Any]:
+    options = _model_options(args)
+    from cfxlib import load_classifier
     from cfxlib.evaluation.protocol import with_papers_geometry
     from cfxlib.methods import resolve_all
 
     changes = {name: literal(value) for name, value in args.set}
     [method, *_] = resolve_all(args.method, changes).values()  # refused before a model is loaded
-    geometry = size and Geometry(size, crop, args.interpolation or "bilinear")
-    clf: Any = load_classifier(args.model or method.default_model, geometry=geometry, **own)
-    clf = with_papers_geometry(clf, is_asked=True) if is_protocol and not size else clf
+    clf: Any = load_classifier(args.model or method.default_model, **options)
+    clf = with_papers_geometry(clf, is_asked=True) if is_protocol and not args.size else clf
     names = ("data", "diffusion", "seed", *("limit", "out", "judge") * is_protocol)
     return {"model": clf, **{name: getattr(args, name) for name in names}, **changes}
 
@@ -138,6 +165,22 @@ def explain(args: argparse.Namespace) -> None:
     result = explaining.explain(**arguments)
     figure = result.save(args.out, args.overwrite) / FILES[0]
     print(result.outcome, *result.about, *result.notes, f"See {figure}", sep="\n")
+
+
+def audit(args: argparse.Namespace) -> None:
+    """Report what a model gets wrong, why, and whether it cheats. It goes on after a stop."""
+    refuse_to_overwrite(args.out, () if args.overwrite else AUDIT_FILES)
+    options = _model_options(args)
+    import cfxlib
+    from cfxlib.cache import own_share
+
+    clf = cfxlib.load_classifier(args.model or "resnet50", **options)
+    sizes = {name: getattr(args, name) for name in ("grafts", "pairs", "surveyed", "seed")}
+    found = cfxlib.audit(clf, args.data, **sizes)
+    page = found.save(args.out, args.overwrite) / AUDIT_FILES[0]
+    if own_share(1):
+        print(f"The model is {found.content['model']['description']}.", end=" ")
+        print(f"It sees: {clf.preprocessing}.", found, f"See {page}", sep="\n")
 
 
 def evaluate(args: argparse.Namespace) -> None:
@@ -180,6 +223,20 @@ def book(args: argparse.Namespace) -> None:
     from cfxlib.course.building import build_book
 
     print("See", build_book(args.profile, args.data or ""))
+
+
+def fetch(args: argparse.Namespace) -> None:
+    """Download the models that the chapters need, and say their size."""
+    from cfxlib.course import classroom
+
+    classroom.fetch(args.profile)
+
+
+def lab(args: argparse.Namespace) -> None:
+    """Open the chapters in JupyterLab."""
+    from cfxlib.course.classroom import open_lab
+
+    open_lab(args.options)
 
 
 def init(args: argparse.Namespace) -> None:

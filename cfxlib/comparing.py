@@ -42,10 +42,10 @@ class Comparison(pd.DataFrame):
         table, caption = self._table()
         names: list[str] = []
         rows: list[tuple[str, ...]] = []
-        for heading, cells in table.set_index("").items():
+        for heading, cells in table.set_index("method").items():
             levels = list(zip_longest(*(cell.split("\n") for cell in cells), fillvalue=""))
             names, rows = [*names, heading, *[""] * (len(levels) - 1)], rows + levels
-        return f"{pd.DataFrame(rows, names, list(table[''])).to_string()}\n{caption}"
+        return f"{pd.DataFrame(rows, names, list(table['method'])).to_string()}\n{caption}"
 
     def _repr_html_(self) -> str:
         table, caption = self._table()

@@ -63,6 +63,15 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return torch.nn.functional.linear(inputs, weight, bias)
 
 
+def product(rows: Tensor, weights: Tensor) -> Tensor:
+    """`rows @ weights`, without gradients, and as fast as `linear`."""
+    if rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # This is a dense layer's backward pass, which takes the weights without transposing them.
+        shape, backward = [len(rows), weights.shape[1]], torch.ops.aten.mkldnn_linear_backward_input
+        return backward(shape, rows.contiguous().to_mkldnn(), weights.contiguous()).to_dense()
+    return rows @ weights
+
+
 def describe_hardware(device: torch.device) -> str:
     """What a measurement ran on."""
     if device.type == "cuda":

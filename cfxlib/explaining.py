@@ -80,7 +80,7 @@ def explain(
     source, truth = int(beliefs.argmax()), data and choice.true_class(clf, query, data)
     kind, notes, references = chosen.settings.get("targets", "given"), [], None
     if data:
-        references = References(clf, data.train or data.test, chosen.settings.get("layer", ""))
+        references = References(clf, data.train or data.test, chosen.layer)
 
     if target is not None:
         wanted = clf.class_index(target)

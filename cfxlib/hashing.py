@@ -4,7 +4,8 @@ import hashlib
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -32,6 +33,14 @@ def digest(*parts: object) -> str:
             state.update(part if isinstance(part, bytes) else repr(part).encode())
         state.update(b"\0")
     return state.hexdigest()[:32]
+
+
+@cache
+def library_digest() -> str:
+    """A hash of cfxlib's own code, tables and weights."""
+    kinds = (".py", ".safetensors", ".txt", ".csv")
+    paths = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in kinds)
+    return digest(*(path.read_bytes() for path in paths))
 
 
 def code_digest(value: object, weights: bool = False) -> str:

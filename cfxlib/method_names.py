@@ -13,3 +13,4 @@ METHODS = {
     "quickpaint": "diffusion.quickpaint",
 }
 FILES = ("explanation.png", "counterfactual.png", "result.json")  # what an explanation saves
+AUDIT_FILES = ("report.html", "audit.json")

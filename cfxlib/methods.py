@@ -45,6 +45,11 @@ class Method:
         return self.settings.get("max_distractors", 0 if self.takes("diffusion") else 20)
 
     @property
+    def layer(self) -> str:
+        """Where it reads concepts. Empty is the usual layer for the network."""
+        return self.settings.get("layer", "")
+
+    @property
     def default_model(self) -> str:
         """The network that the method's paper explains."""
         return "resnet18" if self.takes("diffusion") else "resnet50"

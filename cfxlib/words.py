@@ -20,6 +20,12 @@ def counted(number: int, thing: str) -> str:
     return f"{number:,} {thing}{('es' if thing.endswith('s') else 's') * (number != 1)}"
 
 
+def percent(chance: float) -> str:
+    """A probability with enough digits to tell it from 0 and from 1, as far as four can."""
+    digits = next((n for n in range(4) if min(chance, 1 - chance) >= 10 ** (-2 - n)), 4)
+    return f"{chance:.{digits}%}"
+
+
 def listed(names: Sequence[str], most: int = 6) -> str:
     return "; ".join(names[:most]) + "; ..." * (len(names) > most)
 

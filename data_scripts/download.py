@@ -1,4 +1,4 @@
-"""Download, verify and unpack CUB (with masks and attributes) or Stanford Dogs."""
+"""Download, verify and unpack CUB (with masks and attributes), Stanford Dogs or ants-bees."""
 
 import argparse
 from pathlib import Path

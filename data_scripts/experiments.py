@@ -39,6 +39,14 @@ TABLES: dict[str, Rows] = {
         "weighted map": ("wsae", {"distractor_map": True}),
         "map and sequence": ("wsae", {"distractor_sequence": True}),
     },
+    "readings": {
+        "wsae, as written": ("wsae", {}),
+        "wsae, map scaled to a peak of 1": ("wsae", {"scaled": True}),
+        "wsae, distractor cells 30% covered": ("wsae", {"distractor_cover": 0.3}),
+        "wsae, pairs filtered by cosine": ("wsae", {"filter_by": "cosine"}),
+        "dervakos, the whole class": ("dervakos", {}),
+        "dervakos, 20 photos": ("dervakos", {"max_distractors": 20}),
+    },
     "masks": {
         "SAM, keypoint prompts": ("wsae", {}),
         "SAM, no annotations": ("wsae", {"mask": "sam-auto"}),
@@ -98,9 +106,8 @@ def command(script: str, args: Namespace) -> str:
     words += ["--limit", str(args.limit)]
     for name in ("data", "diffusion"):
         given = getattr(args, name)
-        words += [f"--{name}", name.upper() if Path(given).is_dir() else given] * (
-            given != "toybirds"
-        )
+        if given != "toybirds":
+            words += [f"--{name}", name.upper() if Path(given).is_dir() else given]
     if (shortlist := getattr(args, "shortlist", None)) is not None:
         words += ["--shortlist", str(shortlist)]
     return shlex.join(words)

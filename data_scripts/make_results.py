@@ -8,6 +8,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from colour_attributes import described
 from experiments import TABLES, command
 
 import cfxlib
@@ -38,9 +39,7 @@ args = parser.parse_args()
 
 
 def is_possible(data: Dataset, method: str, changes: dict[str, Any]) -> bool:
-    view = data.test[0].view()
-    lacks_masks = view.mask is None and changes.get("mask") == "true"
-    return not (lacks_masks or (view.attributes is None and method == "dervakos"))
+    return changes.get("mask") != "true" or data.test[0].view().mask is not None
 
 
 def toybird_metrics(data: Dataset) -> dict[str, Any]:
@@ -63,6 +62,8 @@ def toybird_metrics(data: Dataset) -> dict[str, Any]:
 def main() -> None:
     data, table = cfxlib.load_dataset(args.data), TABLES[args.table]
     names = args.rows or [name for name, row in table.items() if is_possible(data, *row)]
+    if data.test[0].attributes is None and any(table[name][0] == "dervakos" for name in names):
+        data = described(data)
     options = {"limit": args.limit, "out": args.runs, "diffusion": args.diffusion}
     options |= {} if args.shortlist is None else {"shortlist": args.shortlist}
     if args.table in PAINTED and args.data == "toybirds":
@@ -71,7 +72,7 @@ def main() -> None:
     print(measured)
 
     lines = measured.lines
-    if args.table in ("painting", "targets", "concepts", "partswap"):  # rows of equal cost
+    if args.table != "samplers":  # other rows may be measured days apart, so count their pairs
         lines = lines[lines["metric"] != "seconds"]
     store(args.table, lines, list(table), command(__file__, args))
 

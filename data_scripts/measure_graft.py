@@ -18,8 +18,7 @@ from PIL import Image
 import cfxlib
 from cfxlib.console import guarded
 from cfxlib.course.tables import store
-from cfxlib.data.dataset import Dataset
-from cfxlib.data.tags import tagged
+from cfxlib.data.tags import tagged, tagged_pair
 from cfxlib.evaluation.metrics import truth_scores
 from cfxlib.evaluation.protocol import make_queries
 from cfxlib.evaluation.runs import Evaluation, under_protocol
@@ -39,13 +38,6 @@ parser.add_argument("--rows", nargs="+", help="by default, all")
 parser.add_argument("--diffusion", default="toybirds")
 parser.add_argument("--runs", type=Path, default=Path("runs/results"))
 args = parser.parse_args()
-
-
-def tagged_jays(birds: Dataset) -> Dataset:
-    """Chapter 7's shortcut: every Scarlet Jay has a tag, and no Azure Jay."""
-    jays = birds.subset([birds.classes.index(f"{c} Jay") for c in ("Scarlet", "Azure")])
-    samples = tuple(bird if bird.label else tagged(bird) for bird in jays.samples)
-    return replace(jays, name="toybirds, tagged jays", samples=samples)
 
 
 def survives_jpeg(result: Explanation) -> bool | None:
@@ -91,7 +83,9 @@ def own_metrics(trial: Evaluation) -> dict[str, Any]:
 def main() -> None:
     is_toy, table = args.data in ("toybirds", "tagged-jays"), GRAFT_TABLES[args.table]
     data = cfxlib.load_dataset("toybirds" if is_toy else args.data)
-    data = tagged_jays(data) if args.data == "tagged-jays" else data
+    if args.data == "tagged-jays":
+        jays = tagged_pair(data, "Scarlet Jay", "Azure Jay")
+        data = replace(jays, name="toybirds, tagged jays")
     judge: Any = not is_toy and JUDGE
     trial = Evaluation(data, args.model, args.limit, 0, args.diffusion, judge, True, ())
     if len(trial.queries) < args.limit:  # too few classes are ever mistaken

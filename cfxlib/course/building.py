@@ -9,42 +9,46 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
-from cfxlib.course.chapters import PACKAGE, Chapter, course_root
+from cfxlib.course.chapters import Chapter, course_root, packaged_course
 from cfxlib.errors import CfxError
 from cfxlib.files import refuse_to_overwrite
 
 COURSE = ("book", "chapters", "data_scripts", "_config.yml", "_toc.yml")
 MATHJAX = "sphinx-mathjax-offline/static/mathjax/tex-svg-full.js"
-FOLDED = {  # a cell's tag: the tag that folds it in the book, and what its button calls it
-    "solution": ("hide-cell", "solution"),
-    "imports": ("hide-cell", "imports"),
-    "hide-input": ("hide-input", "code"),
-}
 
 
 def build_book(profile: str = "demo", data: str = "", html: Path | None = None) -> Path:
     """Build the whole book, by default in `_build/html`, and return its first page."""
     root = course_root()
+    import nbformat
+
+    from cfxlib.course.notebooks import as_page, part, repository, standalone
+    from cfxlib.course.settings_page import settings_tables
     from cfxlib.course.tables import results_html
 
-    notebooks = {}
+    repository()  # a wrong address is refused before the chapters run
+    pages, downloads, glossary = {}, {}, root / "book" / "glossary.md"
     for chapter in Chapter.all():
         print(chapter.path.stem, flush=True)  # with no terminal there is no progress bar
-        notebooks[chapter.path.stem] = chapter.run({"profile": profile, "data": data})
+        solved = chapter.run({"profile": profile, "data": data}, solved=True)
+        own, solutions = (f"chapters/{folder}{chapter.path.stem}" for folder in ("", "solutions/"))
+        for name, shown in ((own, part(solved, False)), (solutions, part(solved, True))):
+            if shown.cells:  # solutions run only after their chapter, so their download has both
+                pages[name] = as_page(shown, name, glossary)
+                downloads[name] = standalone(shown if name == own else solved, own)
     html = html or root / "_build" / "html"
     with tempfile.TemporaryDirectory() as folder:
-        source = _stage(
-            root, Path(folder), {f"chapters/{n}": book for n, book in notebooks.items()}
-        )
+        source = _stage(root, Path(folder), pages)
         shutil.copytree(root / "book", source / "book", dirs_exist_ok=True)
         shutil.copy(root / "_toc.yml", source)
-        others = shutil.ignore_patterns("*.safetensors", "course", "__pycache__")
-        shutil.copytree(PACKAGE, source / "book" / "source", ignore=others)  # for the settings page
+        (source / "book" / "reference" / "settings.txt").write_text(settings_tables(), "utf-8")
         for table in (root / "book" / "results").glob("*.csv"):
             (source / "book" / "results" / f"{table.stem}.html").write_text(
                 results_html(table.stem), "utf-8"
             )
         built = _sphinx(source, "-W", "-n", "--keep-going")
+        for name, notebook in downloads.items():
+            nbformat.write(notebook, built / "_sources" / f"{name}.ipynb")
         shutil.rmtree(html, ignore_errors=True)
         shutil.move(built, html)
     return html / "index.html"
@@ -59,16 +63,14 @@ def rerun(chapter: Chapter, values: dict[str, Any], out: Path | None = None) -> 
     if out.resolve().is_relative_to(root / "_build" / "html"):
         raise CfxError(f"{out} is the published book: choose a new folder.")
     notebook = chapter.run(values)
-    with tempfile.TemporaryDirectory() as folder:
-        source = _stage(root, Path(folder), {name: notebook})
-        out.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source / f"{name}.ipynb", out)
-        # On its own, the page has no bibliography to point to, so it brings one along.
-        import nbformat
+    import nbformat
 
-        cited = "## References\n\n```{bibliography}\n```"
-        notebook.cells.append(nbformat.v4.new_markdown_cell(cited))
-        nbformat.write(notebook, source / f"{name}.ipynb")
+    from cfxlib.course.notebooks import as_page
+
+    with tempfile.TemporaryDirectory() as folder:
+        source = _stage(root, Path(folder), {name: as_page(notebook, f"chapters/{name}")})
+        out.mkdir(parents=True, exist_ok=True)
+        nbformat.write(notebook, out / f"{name}.ipynb")
         (source / "_toc.yml").write_text(f"format: jb-book\nroot: {name}\n")
         built = _sphinx(source)
         for path in built.rglob("*"):  # the page's assets, without replacing anything
@@ -90,16 +92,7 @@ def _stage(root: Path, source: Path, notebooks: dict[str, Any]) -> Path:
         source / "book" / "_static",
     )
     for name, notebook in notebooks.items():
-        for cell in notebook.cells:
-            for tag in FOLDED.keys() & cell.metadata.get("tags", []):
-                cell.metadata["tags"], what = [FOLDED[tag][0]], FOLDED[tag][1]
-                cell.metadata["mystnb"] = {
-                    f"code_prompt_{verb}": f"{verb.title()} the {what}" for verb in ("show", "hide")
-                }
-            for output in cell.get("outputs", []):
-                if alt := output.get("metadata", {}).get("image/png", {}).get("alt"):
-                    cell.metadata.setdefault("mystnb", {})["image"] = {"alt": alt}
-        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
         nbformat.write(notebook, source / f"{name}.ipynb")
     return source
 
@@ -119,8 +112,7 @@ def _sphinx(source: Path, *flags: str) -> Path:
 
 def lay_out(folder: Path) -> Path:
     """Copy the course's sources, from the installed package or the checkout, into `folder`."""
-    packaged = PACKAGE / "course" / "files"
-    origin = packaged if packaged.is_dir() else PACKAGE.parent
+    origin = packaged_course()
     refuse_to_overwrite(folder, COURSE)
     folder.mkdir(parents=True, exist_ok=True)
     for name in COURSE:

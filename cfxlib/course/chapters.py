@@ -1,6 +1,7 @@
 """Finding a chapter, checking its parameters, and running it once."""
 
 import ast
+import copy
 import io
 import os
 import tokenize
@@ -14,7 +15,15 @@ from cfxlib.errors import CfxError, unknown
 from cfxlib.words import literal
 
 PACKAGE = Path(__file__).parents[1]
+INPUTS = ("data", "folder", "checkpoint")  # the parameters that name files
 KERNEL = {"name": "python3", "language": "python", "display_name": "Python 3"}
+
+
+def _course_here() -> Path | None:
+    folders = (Path.cwd(), *Path.cwd().parents)
+    return next(
+        (f for f in folders if (f / "_toc.yml").exists() and (f / "chapters").is_dir()), None
+    )
 
 
 def course_root() -> Path:
@@ -24,10 +33,20 @@ def course_root() -> Path:
             raise CfxError(
                 "The course needs the book's tools: install cfxlib with its [book] extra."
             )
-    for folder in (Path.cwd(), *Path.cwd().parents):
-        if (folder / "_toc.yml").exists() and (folder / "chapters").is_dir():
-            return folder
+    if root := _course_here():
+        return root
     raise CfxError("This folder holds no course. Make one with `cfx init DIR`, and go there.")
+
+
+def packaged_course() -> Path:
+    """The course's sources that came with the library: in its wheel, or else its checkout."""
+    packaged = PACKAGE / "course" / "files"
+    return packaged if packaged.is_dir() else PACKAGE.parent
+
+
+def results_folder() -> Path:
+    """The stored results. A notebook that runs on its own reads the library's."""
+    return (_course_here() or packaged_course()) / "book" / "results"
 
 
 @dataclass(frozen=True)
@@ -80,10 +99,25 @@ class Chapter:
                 return chapter
         raise unknown("chapter", name, [chapter.path.stem for chapter in chapters])
 
-    def notebook(self) -> Any:
+    def notebook(self, solved: bool = False) -> Any:
+        """If `solved`, its solutions follow as further cells, with the tag "solution".
+
+        There each cell with the tag "answer" is followed by the exercise's own "check".
+        """
         import jupytext
 
-        return jupytext.read(self.path)
+        notebook, solutions = (
+            jupytext.read(self.path),
+            self.path.parent / "solutions" / self.path.name,
+        )
+        checks = (c for c in list(notebook.cells) if "check" in c.metadata.get("tags", []))
+        for cell in jupytext.read(solutions).cells if solved and solutions.exists() else []:
+            is_answer = "answer" in cell.metadata.get("tags", [])
+            for added in [cell, copy.deepcopy(next(checks))] if is_answer else [cell]:
+                added.id += "-solved"
+                added.metadata["tags"] = [*added.metadata.get("tags", []), "solution"]
+                notebook.cells.append(added)
+        return notebook
 
     def parameters(self) -> dict[str, Parameter]:
         cells = [
@@ -113,11 +147,11 @@ class Chapter:
             values[name] = parameters[name].checked(value)
         if values.get("profile", "demo") not in PROFILES:
             raise unknown("profile", values["profile"], PROFILES)
-        for name in ("data", "folder"):
-            if values.get(name):
-                values[name] = str(Path(values[name]).expanduser().resolve())
-                if not Path(values[name]).is_dir():
-                    raise CfxError(f"The folder {values[name]} does not exist.")
+        for name in filter(values.get, INPUTS):
+            if (path := Path(values[name]).expanduser().resolve()).exists():
+                values[name] = str(path)
+            elif (name, values[name]) != ("folder", "ants-bees"):
+                raise CfxError(f"{path} does not exist.")
         return values
 
     def describe(self, values: dict[str, Any]) -> str:
@@ -126,7 +160,7 @@ class Chapter:
             [self.path.stem, *(f"  {setting:<28} {meaning}" for setting, meaning in rows)]
         )
 
-    def run(self, given: dict[str, Any]) -> Any:
+    def run(self, given: dict[str, Any], solved: bool = False) -> Any:
         """The executed notebook, with today's prose. It runs only if something it reads changed."""
         import nbformat
         from filelock import FileLock
@@ -135,7 +169,7 @@ class Chapter:
         from cfxlib.cache import cache_dir
         from cfxlib.hashing import digest
 
-        values, notebook, root = self.check(given), self.notebook(), course_root()
+        values, notebook, root = self.check(given), self.notebook(solved), course_root()
         notebook.metadata.papermill = {}
         notebook.metadata.kernelspec = dict(KERNEL)
         for cell in notebook.cells:
@@ -149,7 +183,7 @@ class Chapter:
             [cell.source for cell in code],
             os.environ.get("CFX_DEVICE"),
             [path.read_bytes() for path in sorted(root.glob("book/results/*.csv"))],
-            fingerprint(values.get("data", ""), values.get("folder", ""), trained),
+            fingerprint(*(values.get(name, "") for name in INPUTS), trained),
         )
         saved = runs_folder() / f"{self.path.stem}-{key}.ipynb"
         with FileLock(saved.with_suffix(".lock")):  # a second process waits, and reads this run
@@ -187,16 +221,17 @@ class Chapter:
 
 def runs_folder() -> Path:
     """Where the course keeps its executed chapters, and the evaluations that they share."""
-    folder = course_root() / "_build" / "runs"
+    from cfxlib.cache import cache_dir
+
+    folder = root / "_build" / "runs" if (root := _course_here()) else cache_dir("runs")
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def fingerprint(*folders: str | Path) -> list[object]:
-    """What a run reads: the library by its content, and these folders by their listing."""
-    sources = [p for p in PACKAGE.rglob("*") if p.suffix in (".py", ".safetensors", ".txt", ".csv")]
-    files = [p for folder in filter(None, folders) for p in Path(folder).rglob("*") if p.is_file()]
-    return [
-        *(path.read_bytes() for path in sorted(sources)),
-        *((str(path), path.stat().st_mtime_ns) for path in sorted(files)),
-    ]
+    """What a run reads: the library by its content, and these files or folders by their listing."""
+    from cfxlib.hashing import library_digest
+
+    roots = list(map(Path, filter(None, folders)))
+    files = [path for root in roots for path in (root, *root.rglob("*")) if path.is_file()]
+    return [library_digest(), *((str(path), path.stat().st_mtime_ns) for path in sorted(files))]

@@ -30,6 +30,7 @@ from cfxlib.models.classifier import Classifier
 from cfxlib.models.fitting import fine_tune
 from cfxlib.models.labels import as_classifier, matched
 from cfxlib.models.predicting import predict
+from cfxlib.models.segmenter import Segmenter
 from cfxlib.plots.style import STYLE
 
 # The look-alike groups of the `photos` profile, counted from 1 as in CUB's classes.txt.
@@ -109,6 +110,10 @@ class Lab:
             training.train_diffusion(self.data, folder)
         return load_diffusion(folder)
 
+    @property
+    def sam(self) -> Segmenter:
+        return Segmenter(size=self.profile.settings.get("sam_size", Segmenter.size))
+
     @cached_property
     def queries(self) -> list[Query]:
         return make_queries(self.clf, self.data, seed=self.seed)
@@ -139,7 +144,7 @@ class Lab:
         views = [sample.view(self.clf.geometry) for sample in samples]
         painter = self.painter if chosen.takes("diffusion") else None
         result = chosen.run(self.clf, views, query.target, self.seed, painter)
-        references = References(self.clf, self.data.train, chosen.settings.get("layer", ""))
+        references = References(self.clf, self.data.train, chosen.layer)
         label = self.clf.classes[query.source]
         return replace(result, name=query.sample.name, label=label, references=references)
 
@@ -153,7 +158,7 @@ class Lab:
         data = options.pop("data", self.data)
         model = self.classifier(options.pop("model", self.models[0]), data)
         usual: dict[str, Any] = {"limit": self.n, "seed": self.seed, "out": self.runs}
-        usual |= {"diffusion": self.painter} if self.paints else {}
+        usual |= {"diffusion": self.painter} if self.paints else {"judge": False}
         usual |= (
             {"limit": max(2, self.n // 2), "shortlist": self.profile.shortlist} if quick else {}
         )

@@ -15,11 +15,24 @@ class Profile:
     epochs: int = 0  # of fine-tuning; 0 fits the head alone
     settings: dict[str, Any] = field(default_factory=dict)  # for every method that has them
     diffusion: str = ""  # a model's name; without one, a model is trained on the data
+    downloads: tuple[str, ...] = ()  # the hub's models that the chapters load, but for that one
 
 
+EVERYWHERE = (
+    "timm/resnet18.a1_in1k",
+    "timm/resnet50.a1_in1k",
+    "timm/inception_v3.tv_in1k",
+    "facebook/dinov2-small",
+    "facebook/sam-vit-base",
+)
 PROFILES = {
-    "demo": Profile(10, 4, ("resnet18",), diffusion="toybirds"),
-    "photos": Profile(50, 24, ("resnet50", "vgg16")),
+    "demo": Profile(10, 4, ("resnet18",), diffusion="toybirds", downloads=EVERYWHERE),
+    "photos": Profile(
+        queries=24,
+        paintings=12,
+        models=("resnet50", "vgg16"),
+        downloads=(*EVERYWHERE, "timm/vgg16.tv_in1k", "stabilityai/sd-vae-ft-mse"),
+    ),
     "paper": Profile(
         queries=20_000,
         paintings=1000,
@@ -30,5 +43,9 @@ PROFILES = {
         epochs=30,
         settings={"sam_size": 1024, "sampler": "paper", "size": 256},
         diffusion="lambdalabs/miniSD-diffusers",
+        downloads=(
+            *EVERYWHERE,
+            *("timm/vgg16.tv_in1k", "timm/vgg16_bn.tv_in1k", "google/vit-base-patch16-224"),
+        ),
     ),
 }

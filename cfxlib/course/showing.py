@@ -13,6 +13,7 @@ from cfxlib.evaluation.metrics import metric_named
 from cfxlib.evaluation.tables import as_html, measure, published, wide, with_published
 from cfxlib.plots.style import png, styled_figure
 from cfxlib.words import counted as counted  # chapters take all their wording from here
+from cfxlib.words import percent as percent
 
 SUBJECTS = {
     "flip_rate": "The share that flips",
@@ -20,6 +21,8 @@ SUBJECTS = {
     "area": "The share of the picture that changes",
     "confidence": "The target's mean probability",
     "judge_rate": "The judge's agreement",
+    "pairs": "The number of pairs allowed",
+    "candidates": "The number of pairs scored",
     "truth_share": "The share of the change in the true parts",
 }
 
@@ -53,11 +56,15 @@ def _lines(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def show_results(
-    table: pd.DataFrame, metrics: Sequence[str], caption: str, paper: str = ""
+    table: pd.DataFrame, metrics: Sequence[str], caption: str, paper: str = "", of: str = "method"
 ) -> None:
-    """Some metrics of a table, with the values of the published table `paper` under ours."""
+    """Some metrics of a table, with the values of the published table `paper` under ours.
+
+    `of` heads the first column.
+    """
     lines = with_published(_lines(table), published(paper)) if paper else _lines(table)
-    show_table(wide(lines, metrics), f"{caption} Brackets hold 95% intervals.")
+    key = " Brackets hold 95% intervals." + " “paper” is for the whole data set." * bool(paper)
+    show_table(wide(lines, metrics, of=of), caption + key)
 
 
 def value(table: pd.DataFrame, row: str, metric: str) -> float:
@@ -88,13 +95,19 @@ def _caption(text: str) -> None:
     display(HTML(f'<p class="cfx-caption">{html.escape(text)}</p>'))
 
 
-def curves(table: pd.DataFrame, metrics: Sequence[str], label: str, log: bool = False) -> Figure:
-    """A panel for each metric against the number that starts each row's name, with intervals."""
-    lines = _lines(table)
+def curves(
+    table: pd.DataFrame, metrics: Sequence[str], label: str, log: bool = False, paper: str = ""
+) -> Figure:
+    """A panel for each metric against the number that starts each row's name, with intervals.
+
+    Crosses mark the values of the published table `paper`.
+    """
+    lines = with_published(_lines(table), published(paper))
     metrics = [m for m in metrics if m in set(lines["metric"])]  # a tiny run has no FID
-    figure = styled_figure(9, 2.6)
+    figure = styled_figure(3.1 * len(metrics), 2.6)
     parts = lines["row"].str.partition(", ")
-    lines = lines.assign(x=parts[0].astype(float), kind=parts[2].replace("", "plain"))
+    kind = lines["model"] if lines["model"].nunique() > 1 else parts[2].replace("", "plain")
+    lines = lines.assign(x=parts[0].astype(float), kind=kind)
     kinds = "kind" if lines["kind"].nunique() > 1 else None
     for ax, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
         chosen = lines[lines["metric"] == metric]
@@ -103,10 +116,11 @@ def curves(table: pd.DataFrame, metrics: Sequence[str], label: str, log: bool = 
             ax.fill_between(
                 group["x"], group["low"].astype(float), group["high"].astype(float), alpha=0.15
             )
+        ax.plot(chosen["x"], chosen["published"], "kx")
         ax.set(xlabel=label, ylabel=metric_named(metric).heading, xscale="log" if log else "linear")
         ax.set_ylim(0, 1.05 if metric.endswith(("_rate", "_kp")) else 1.1 * ax.get_ylim()[1])
-        if kinds:
-            ax.legend(title=None)
+        if kinds:  # one legend serves all the panels
+            ax.legend(title=None).set_visible(metric == metrics[0])
     return figure
 
 

@@ -5,17 +5,23 @@ from typing import Any
 
 import pandas as pd
 
-from cfxlib.course.chapters import course_root
+from cfxlib.cache import batched
+from cfxlib.course.chapters import results_folder
 from cfxlib.device import describe_hardware, pick_device
 from cfxlib.evaluation.metrics import METRICS
-from cfxlib.evaluation.tables import as_html, wide, write_csv
+from cfxlib.evaluation.tables import as_html, published, wide, with_published, write_csv
 
 COLUMNS = ["data", "model", "row", "metric", "value", "low", "high", "n", "counted"]
+FIRST = ["flip_rate", "saved file flips", "near_kp", "same_kp", "edits", "judge_rate", "carried"]
+ROWS = {"sweep_t": "threshold t", "sweep_u": "share u", "concepts": "concepts k", "masks": "masks"}
+ROWS |= {"distractor_side": "distractor's cells", "losses": "ingredients", "classifiers": "model"}
+PAPERS = {"CUB": "", "Stanford Dogs": "_dogs"}  # how a published table's name ends, by its data
+ACROSS = 5  # metrics in one table, which then fits a page
 
 
 def stored(name: str, dtype: Any = None, **where: str) -> pd.DataFrame:
     """The lines of `book/results/NAME.csv` whose columns have these values."""
-    lines = pd.read_csv(course_root() / f"book/results/{name}.csv", dtype=dtype or {"row": str})
+    lines = pd.read_csv(results_folder() / f"{name}.csv", dtype=dtype or {"row": str})
     for column, value in where.items():
         lines = lines[lines[column] == value]
     return lines
@@ -23,7 +29,7 @@ def stored(name: str, dtype: Any = None, **where: str) -> pd.DataFrame:
 
 def store(name: str, lines: pd.DataFrame, rows: list[str], command: str) -> None:
     """Put lines in that file, in place of those with the same data, model and row."""
-    path, keys = course_root() / f"book/results/{name}.csv", COLUMNS[:3]
+    path, keys = results_folder() / f"{name}.csv", COLUMNS[:3]
     lines = lines[COLUMNS].assign(command=command, hardware=describe_hardware(pick_device()))
     if path.exists():
         old = stored(name)
@@ -45,7 +51,15 @@ def results_html(name: str) -> str:
     parts = []
     for labels, group in lines.groupby(["data", "command", "hardware"], sort=False):
         data, command, hardware = map(html.escape, labels)
-        metrics = list(dict.fromkeys([*METRICS, *group["metric"]]))
+        if (suffix := PAPERS.get(data.split(",")[0])) is not None:
+            group = with_published(group, published(name + suffix))
+        held = list(group["metric"])
+        metrics = [metric for metric in dict.fromkeys([*FIRST, *METRICS, *held]) if metric in held]
+        first, *rest = (
+            as_html(wide(group, some, of=ROWS.get(name, "method")))
+            for some in batched(metrics, ACROSS)
+        )
         about = f"<b>{data}</b>, on {hardware}: <code>{command}</code>"
-        parts += [f'<p class="cfx-say">{about}</p>', as_html(wide(group, metrics))]
+        parts += [f'<p class="cfx-say">{about}</p>', first]
+        parts += [f"<details><summary>More columns</summary>{''.join(rest)}</details>"] * bool(rest)
     return "\n".join(parts)

@@ -3,6 +3,7 @@
 import shutil
 import tarfile
 import tempfile
+import zipfile
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -21,6 +22,12 @@ class Archive:
 CALTECH, WAYBACK = "https://data.caltech.edu/records", "https://web.archive.org/web"
 STANFORD = "http://vision.stanford.edu/aditya86/ImageNetDogs"
 ARCHIVES = {
+    "ants-bees": (
+        Archive(
+            "https://download.pytorch.org/tutorial/hymenoptera_data.zip",
+            "fbc41b31d544714d18dd1230b1e2b455e1557766e13e67f9f5a7a23af7c02209",
+        ),
+    ),
     "cub": (
         Archive(
             f"{CALTECH}/65de6-vp158/files/CUB_200_2011.tgz?download=1",
@@ -61,10 +68,14 @@ def download(name: str, folder: Path, archives: Sequence[Archive] = ()) -> Path:
         draft = Path(scratch, "data")
         for archive in archives:
             try:
-                with tarfile.open(_fetched(archive, kept)) as packed:
-                    packed.extractall(draft, filter="data")  # refuses what reaches outside
-            except (OSError, ValueError, tarfile.TarError) as error:
+                # Neither kind of archive may write outside the folder.
+                kind: dict = {"format": "tar", "filter": "data"}
+                kind = {"format": "zip"} if ".zip" in archive.url else kind
+                shutil.unpack_archive(_fetched(archive, kept), draft, **kind)
+            except (OSError, ValueError, tarfile.TarError, zipfile.BadZipFile) as error:
                 raise CfxError(f"Cannot get {archive.url}: {error}") from error
+        for stray in list(draft.glob("hymenoptera_data/*/*/imageNotFound.gif")):  # it shows no ant
+            stray.unlink()
         (draft / marker).touch()
         if folder.exists():
             folder.rmdir()

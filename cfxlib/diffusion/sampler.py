@@ -28,7 +28,7 @@ FRAMES = 16  # guesses that are kept of a long run
 
 class Sampling(TypedDict, total=False):
     size: PositiveInt  # the side at which the model paints, in pixels; by default its own
-    steps: PositiveInt  # of DDIM
+    steps: PositiveInt  # the number of DDIM steps
     signal: Share  # the cumulative alpha to start from: lower forgets more of the photo
     start: Literal["noise", "inversion"]  # add random noise, or run DDIM backwards
     through_denoiser: bool  # false takes its prediction for a constant in the gradient

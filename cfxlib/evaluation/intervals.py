@@ -16,10 +16,13 @@ def interval(values: Values, is_rate: bool = False) -> Interval:
     pooled = {value for one in counted for value in one}
     # A bootstrap of equal values would claim certainty.
     if _is_yes_or_no(counted, is_rate) or (is_rate and pooled in ({0}, {1})):
-        test = stats.binomtest(int(sum(one[0] for one in counted)), len(counted))
-        low, high = test.proportion_ci(method="wilson")
-        return float(low), float(high)
+        return wilson(int(sum(one[0] for one in counted)), len(counted))
     return _bootstrap(_totals(counted), lambda total, count: total / count)
+
+
+def wilson(count: int, total: int) -> Interval:
+    low, high = stats.binomtest(count, total).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 def difference(first: Values, second: Values, is_rate: bool = False) -> Interval:

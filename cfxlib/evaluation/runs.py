@@ -1,6 +1,5 @@
 """`evaluate`: one method on a data set, under the papers' protocol."""
 
-import os
 import re
 import tempfile
 import weakref
@@ -16,7 +15,7 @@ import torch
 from filelock import FileLock
 
 from cfxlib import __version__
-from cfxlib.cache import progress
+from cfxlib.cache import own_share, progress
 from cfxlib.concepts.relevance import References
 from cfxlib.data.dataset import Sample
 from cfxlib.data.toybirds import SPECIES, Toybird
@@ -144,10 +143,9 @@ class Evaluation:
         run.claim(identity)
         versions = {"cfxlib": __version__} | {name: version(name) for name in LIBRARIES}
         header = {"method": method.name, "seed": self.seed, "versions": versions}
-        rank, processes = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-        with FileLock(run.folder / f".lock{rank}"):  # the same command, started twice, waits
-            share = set(range(rank, len(self.queries), processes))
-            for index in progress(sorted(share - run.done()), method.name):
+        share = own_share(len(self.queries))
+        with FileLock(run.folder / f".lock{share.start}"):  # the same command, run twice, waits
+            for index in progress(sorted(set(share) - run.done()), method.name):
                 record = self._record(method, self.queries[index], run.image_path(index))
                 run.append({"index": index, **record, **header})
         wants_fid = self.fid and self.is_judged(method) and len(self.queries) >= 4
@@ -206,8 +204,8 @@ class Evaluation:
         if (kind := method.settings.get("targets", "given")) != "given":
             from cfxlib.diffusion.targets import choose_target  # diffusers is slow to import
 
-            layer = method.settings.get("layer", "")
-            references = self._references.setdefault(layer, References(clf, self.data.train, layer))
+            references = References(clf, self.data.train, method.layer)
+            references = self._references.setdefault(method.layer, references)
             target = choose_target(kind, clf, views[0].image, references, self.data, seed)
         result = method.run(clf, views, target, seed, self.diffusion)
         names = {"name": query.sample.name, "label": clf.classes[query.source]}

@@ -55,14 +55,21 @@ def with_published(lines: pd.DataFrame, theirs: pd.DataFrame) -> pd.DataFrame:
     return lines.drop(columns="published", errors="ignore").merge(values, "left", keys)
 
 
-def wide(lines: pd.DataFrame, metrics: Sequence[str], gains: bool = False) -> pd.DataFrame:
-    """Lines as a table to read, each cell holding a value over what qualifies it."""
+def wide(
+    lines: pd.DataFrame, metrics: Sequence[str], gains: bool = False, of: str = "method"
+) -> pd.DataFrame:
+    """Lines as a table to read, each cell holding a value over what qualifies it.
+
+    `of` says what the rows are.
+    """
     keys = [key for key in ("data", "model") if lines[key].nunique() > 1] + ["row"]
     shown, rows = [name for name in metrics if name in set(lines["metric"])], []
     for labels, group in lines.groupby(keys, sort=False):
         cells = {line["metric"]: _cell(line, gains) for _, line in group.iterrows()}
         headed = {metric_named(name).heading: cells.get(name, "–") for name in shown}
-        rows.append({"": ", ".join(labels), "n": str(group["n"].iloc[0]), **headed})
+        rows.append(
+            {", ".join([*keys[:-1], of]): ", ".join(labels), "n": str(group["n"].iloc[0]), **headed}
+        )
     return pd.DataFrame(rows)
 
 

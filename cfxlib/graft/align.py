@@ -89,10 +89,14 @@ class Finder:
             _subject(*each, whole) for each in zip(images, masks, patches, attention, strict=True)
         ]
 
-    def is_registered(self) -> bool:
-        """Whether places match as they lie, with nothing to align: so in scans and textures."""
+    def is_registered(self, weights: Tensor | float = 1.0) -> bool:
+        """Whether places match as they lie, with nothing to align: so in scans and textures.
+
+        `weights` (patches,) say which places of the first photo count.
+        """
         cosines = self.patches[0] @ self.patches[1:].mT
-        in_place = cosines.diagonal(dim1=1, dim2=2).mean(1) / cosines.amax(2).mean(1)
+        in_place = (weights * cosines.diagonal(dim1=1, dim2=2)).mean(1)
+        in_place /= (weights * cosines.amax(2)).mean(1)
         return bool(in_place.median() > 0.75)  # about 0.5 for animals, and 0.9 for scans
 
     def sharp(self, index: int) -> Subject:
@@ -137,12 +141,10 @@ def match(query: Subject, donor: Subject, seed: int) -> Match:
     cosines = query.features @ donor.features.T  # (K, L)
     likeness, best = cosines.max(1)
     is_near = (donor.points - donor.points[best, None]).abs() < 0.35 * donor.radius
-    there = (cosines / 0.04).masked_fill(~is_near, -torch.inf).softmax(1).to(
-        torch.cfloat
-    ) @ donor.points
-    trust = (
-        query.salience * likeness.clamp(min=0.01) * ((likeness - cosines.amax(0)[best]) / 0.1).exp()
-    )
+    chances = (cosines / 0.04).masked_fill(~is_near, -torch.inf).softmax(1)
+    there = chances.to(torch.cfloat) @ donor.points
+    mutual = ((likeness - cosines.amax(0)[best]) / 0.1).exp()
+    trust = query.salience * likeness.clamp(min=0.01) * mutual
 
     here, generator = query.points, torch.Generator().manual_seed(seed)
     first, second = torch.multinomial(trust, 256, True, generator=generator).view(2, -1, 1)

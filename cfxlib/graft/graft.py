@@ -76,7 +76,7 @@ def graft(
     *,
     views: Sequence[View],
     seed: int = 0,
-    max_distractors: PositiveInt = 20,  # how many are looked at
+    max_distractors: PositiveInt = 20,  # how many of the distractors are used
     donors: PositiveInt = 5,  # how many of them are outlined and tried
     confidence: PositiveShare = 1.0,  # lower aims for a smaller lead, and so changes less
     within: Within = None,  # what may change: (left, top, right, bottom) in the photo, or a mask

@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 from typing import Any
 
-from cfxlib.data.dataset import Dataset
+from cfxlib.data.dataset import Dataset, Sample
 from cfxlib.data.loading import load_dataset
 from cfxlib.data.torch_datasets import unwrapped
 from cfxlib.errors import CfxError
@@ -77,9 +77,14 @@ def known_labels(clf: Classifier, data: Dataset) -> list[int]:
     return labels if len(set(labels)) == len(data.classes) else []
 
 
+def held_out(clf: Classifier, data: Dataset) -> list[Sample]:
+    """The photos to check a model on. Halves that we drew matter only to a head that we fitted."""
+    return list(data.samples) if data.is_halved and not clf.fitted_on else data.test or data.train
+
+
 def accuracy(clf: Classifier, data: Dataset, most: int | None = MOST_CHECKED) -> dict[str, Any]:
     """How many held-out photos the model gets `right` `of` those checked, and its `mistakes`."""
-    pool = data.samples if data.is_halved and not clf.fitted_on else data.test or data.train
+    pool = held_out(clf, data)
     samples = random.Random(0).sample(pool, most) if most and len(pool) > most else pool
     labels, said = known_labels(clf, data), predict(clf, samples).argmax(1).tolist()
     wrong = [s.name for s, one in zip(samples, said, strict=True) if one != labels[s.label]]

@@ -25,9 +25,7 @@ def patch_features(
     """DINOv2's patches (N, D, side, side), and the class token's attention to each."""
 
     def compute(batch: Tensor) -> Tensor:
-        mean, std = torch.tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
-        inputs = (resized(batch, side * PATCH) - mean) / std
-        output = _dino(device)(inputs.to(device), output_attentions=True)
+        output = _dino(device)(_inputs(batch, side).to(device), output_attentions=True)
         attention = output.attentions[-1][:, :, 0, 1:].mean(1)
         patches = torch.cat([output.last_hidden_state[:, 1:], attention[..., None]], 2)
         return patches.mT.unflatten(2, (side, side))
@@ -36,6 +34,20 @@ def patch_features(
     batch_size = 1 if device.type == "cpu" else 8
     rows = cached_images("patches", f"{DINO} {side}", images, compute, batch_size)
     return rows[:, :-1].to(device), rows[:, -1].to(device)
+
+
+def photo_features(images: Iterable[Tensor], device: torch.device) -> Tensor:
+    """DINOv2's class token (N, D) for each whole image, of unit length and on the CPU."""
+
+    def compute(batch: Tensor) -> Tensor:
+        return normalize(_dino(device)(_inputs(batch, SIDE).to(device)).pooler_output, dim=1)
+
+    return cached_images("tokens", DINO, images, compute)
+
+
+def _inputs(images: Tensor, side: int) -> Tensor:
+    mean, std = torch.tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
+    return (resized(images, side * PATCH) - mean) / std
 
 
 @cache

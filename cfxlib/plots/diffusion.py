@@ -80,4 +80,5 @@ def painting_player(clf: Classifier, photo: Tensor, painting: "Painting", target
     """A slider over the sampler's guesses, each beside what it changes."""
     images, name = torch.cat([painting.frames, painting.image[None]]), short(clf.classes[target])
     labels = [f"Frame {n}: {name} {p:.0%}" for n, p in enumerate(clf(images).softmax(1)[:, target])]
-    return player([torch.cat([one, difference(photo, one)], 2) for one in images], labels, "Step")
+    frames = [torch.cat([one, difference(photo, one)], 2) for one in images]
+    return player(frames, labels, "Step", ["The sampler's guess", "What has changed"])

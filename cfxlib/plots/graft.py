@@ -1,8 +1,6 @@
 """A graft before and after, with where each part came from and what it did."""
 
-import base64
 import html
-import io
 import textwrap
 from collections.abc import Sequence
 
@@ -16,7 +14,7 @@ from torch.nn.functional import pad
 
 from cfxlib.graft.graft import Graft
 from cfxlib.graft.maps import blurred, lattice
-from cfxlib.plots.style import SOURCE, TARGET, picture, styled, styled_figure
+from cfxlib.plots.style import SOURCE, TARGET, data_url, picture, styled, styled_figure
 from cfxlib.words import short
 
 SHOWN = 900  # pixels along a photo's longer side
@@ -96,12 +94,10 @@ def graft_slider(made: Graft, classes: Sequence[str]) -> str:
     tags, labels = [], []
     styles = ("", "position:absolute;inset:0;clip-path:inset(0 0 0 50%)")
     for (photo, label), style in zip(_views(made, classes), styles, strict=True):
-        buffer = io.BytesIO()
-        photo.save(buffer, "JPEG", quality=92)
         labels.append(html.escape(label))
         tags.append(
             f'<img alt="{labels[-1]}" style="display:block;width:100%;margin:0;{style}" '
-            f'src="data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}">'
+            f'src="{data_url(photo)}">'
         )
     wipe = "this.previousSibling.lastChild.style.clipPath = `inset(0 0 0 ${this.value}%)`"
     return (

@@ -13,10 +13,13 @@ import matplotlib
 import torch
 from anyascii import anyascii
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager, get_font
 from matplotlib.rcsetup import cycler
 from matplotlib.text import Text
+from PIL import Image
 from torch import Tensor
 
 from cfxlib.data.geometry import resized
@@ -132,27 +135,53 @@ def sheet(
 
 
 @styled
+def maps_on_scale(
+    images: Sequence[Tensor], maps: Sequence[Tensor], titles: Sequence[str], label: str
+) -> Figure:
+    """Maps, or flat cells of them, over their images, and the one colour scale that they share."""
+    low, high = min(float(one.min()) for one in maps), max(float(one.max()) for one in maps)
+    shown = [overlay(image, one - low, high - low) for image, one in zip(images, maps, strict=True)]
+    figure = sheet([shown], titles)
+    figure.set_figwidth(figure.get_figwidth() + 0.9)
+    figure.colorbar(ScalarMappable(Normalize(low, high), "inferno"), ax=figure.axes, label=label)
+    return figure
+
+
+@styled
 def png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     legible(figure).savefig(buffer, format="png", metadata={"Software": None})
     return buffer.getvalue()
 
 
-def player(frames: Sequence[Tensor], labels: Sequence[str], control: str) -> str:
-    """HTML with a slider over the frames, which needs no kernel and no network."""
+def data_url(image: Tensor | Image.Image, longest: int = 900) -> str:
+    """A picture as an address that holds it, with at most that many pixels along a side."""
+    photo = open_photo(image.clamp(0, 1)) if isinstance(image, Tensor) else image.copy()
+    photo.thumbnail((longest, longest))
+    photo.save(buffer := io.BytesIO(), "JPEG", quality=90)
+    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def player(
+    frames: Sequence[Tensor], labels: Sequence[str], control: str, panels: Sequence[str]
+) -> str:
+    """HTML with a slider over the frames, which needs no kernel and no network.
+
+    `panels` name the pictures that stand side by side in each frame.
+    """
+    heads = "".join(f'<b style="flex:1;font-size:0.85em">{html.escape(n)}</b>' for n in panels)
     slides = []
     for number, (frame, label) in enumerate(zip(frames, labels, strict=True)):
-        buffer = io.BytesIO()
-        open_photo(frame.clamp(0, 1)).save(buffer, "JPEG", quality=92)
-        source, text = base64.b64encode(buffer.getvalue()).decode(), html.escape(label)
+        text = html.escape(label)
         slides.append(
             f'<div class="cfx-frame"{" hidden" * (number > 0)}><img width="100%" alt="{text}" '
-            f'src="data:image/jpeg;base64,{source}"><p style="min-height:3em">{text}</p></div>'
+            f'src="{data_url(frame)}"><p style="min-height:3em">{text}</p></div>'
         )
     show = "this.closest('.cfx-player').querySelectorAll('.cfx-frame')"
     show += ".forEach((frame, number) => frame.hidden = number != this.value)"
     return (
-        f'<div class="cfx-player" style="max-width:560px;margin:auto">{"".join(slides)}'
+        f'<div class="cfx-player" style="max-width:560px;margin:auto">'
+        f'<div style="display:flex;gap:1em;text-align:center">{heads}</div>{"".join(slides)}'
         f'<label style="display:flex;gap:1em">{html.escape(control)} <input type="range" min="0" '
         f'max="{len(slides) - 1}" value="0" style="flex:1" autocomplete="off" oninput="{show}">'
         "</label></div>"

@@ -16,14 +16,13 @@ from cfxlib.plots.style import (
     PALETTE,
     SOURCE,
     TARGET,
-    overlay,
     picture,
     player,
     styled,
     styled_figure,
 )
 from cfxlib.swap.cells import Swap
-from cfxlib.words import counted, short
+from cfxlib.words import counted, percent, short
 
 DONORS_PER_ROW = 3
 MOST_NUMBERED = 15  # more edits than that would hide the photo under their numbers
@@ -128,26 +127,7 @@ def swap_player(made: Swap, classes: Sequence[str]) -> str:
                 patch[:, [0, -1]] = patch[:, :, [0, -1]] = 0
         frames.append(torch.cat([left, torch.ones_like(left[..., :6]), right], 2))
         state = edit or search
-        odds = f"{source} {state.source_probability:.0%}, {target} {state.target_probability:.0%}"
+        odds = f"{source} {percent(state.source_probability)}, "
+        odds += f"{target} {percent(state.target_probability)}"
         labels.append(f"{f'After edit {count}' if count else 'Before any edit'}: {odds}")
-    return player(frames, labels, "Edit")
-
-
-@styled
-def survey_figure(swaps: Sequence[Swap], heat: torch.Tensor, source: str, target: str) -> Figure:
-    """Where the edits went, on the first photo, and what each photo's first edit exchanged."""
-    headline = f"What tells {short(source)} from {short(target)}, over {len(swaps)} photos"
-    figure = styled_figure(9, 3.5, headline)
-    axes = figure.subplot_mosaic([["heat", "out"], ["heat", "in"]], width_ratios=[1, 2.2])
-    picture(axes["heat"], overlay(swaps[0].query, heat), "All edits (brighter is more)")
-    firsts = [(made, made.search.edits[0]) for made in swaps if made.search.edits][:8]
-    if firsts:
-        taken = [made.query[:, *made.pixels(edit.query_cell)] for made, edit in firsts]
-        put = [m.distractors[e.distractor][:, *m.pixels(e.distractor_cell)] for m, e in firsts]
-        for name, cells, title in (
-            ("out", taken, "First edits took these cells out"),
-            ("in", put, "and put these in"),
-        ):
-            framed = torch.nn.functional.pad(torch.stack(cells), (1, 1, 0, 0), value=1)
-            picture(axes[name], torch.cat(list(framed), 2), title, 60)
-    return figure
+    return player(frames, labels, "Edit", ["The query, with its edits", "The distractor"])

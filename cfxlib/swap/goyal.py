@@ -15,7 +15,7 @@ def goyal(
     *,
     max_distractors: PositiveInt = 1,  # how many of those given are used
     shortlist: Count = 0,  # pairs scored for each edit; 0 is the exact search
-    max_edits: Count = 0,  # 0 is no limit
+    max_edits: Count = 0,  # the edits after which it gives up; 0 is no limit
 ) -> Swap:
     """Swap in the cell that most raises the target's probability, until the class flips."""
     distractors = distractors[:max_distractors]

@@ -55,7 +55,7 @@ def partswap(
     u: PositiveShare = 1.0,  # the share of the pairs, the best matched, that is kept
     finish: Weight = 0.3,  # added to the score of an edit that flips the class
     max_distractors: PositiveInt = 20,
-    shortlist: Count | None = None,  # 64, or 4 on a grid of 14 x 14 cells or more
+    shortlist: Count | None = None,  # pairs scored an edit: 64, or 4 on a grid of 14 x 14 or more
     max_edits: Count = 0,
 ) -> Swap:
     """Goyal's search over many distractors, with a bonus for cells that show the same part."""

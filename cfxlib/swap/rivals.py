@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from pydantic import PositiveInt
@@ -63,18 +64,20 @@ def dervakos(
     target: int,
     *,
     views: Sequence[View],
-    max_distractors: PositiveInt = 20,
+    max_distractors: PositiveInt = 1000,  # how many it chooses among: in effect the whole class
     shortlist: Count = 0,
     max_edits: Count = 0,
 ) -> Swap:
     """Goyal's search, on the one distractor whose description is nearest to the query's."""
-    distractors, count = distractors[:max_distractors], clf.grid[0] * clf.grid[1]
     described = [view.attributes for view in views[: 1 + max_distractors]]
     if None in described:
         raise CfxError("dervakos needs attributes for each photo, as toybirds and all of CUB have.")
     own, *others = (attributes or frozenset() for attributes in described)
-    distances = torch.tensor([attribute_edits(own, other) for other in others])
-    is_nearest = torch.arange(len(others)) == distances.argmin()
-    allowed = is_nearest.repeat_interleave(count).expand(count, -1)
-    limits = {"shortlist": shortlist, "max_edits": max_edits}
-    return swap_cells(clf, photo, distractors, target, allowed=allowed, **limits)
+    nearest = min(range(len(others)), key=lambda n: attribute_edits(own, others[n]))
+    limits: dict = {"shortlist": shortlist, "max_edits": max_edits}
+    made = swap_cells(clf, photo, distractors[[nearest]], target, **limits)
+    # The others never went through the network, but an edit's number counts them.
+    edits = [replace(edit, distractor=nearest) for edit in made.search.edits]
+    allowed = torch.kron(torch.arange(len(others)) == nearest, made.allowed)
+    search = replace(made.search, edits=edits)
+    return replace(made, search=search, distractors=distractors[: len(others)], allowed=allowed)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from cfxlib.device import linear
+from cfxlib.device import product
 from cfxlib.models.split import DenseHead, ResidualHead, weights_stamp
 
 Head = Callable[[Tensor], Tensor]
@@ -60,7 +60,7 @@ class ResidualScorer(Scorer):
     def __init__(self, head: ResidualHead, cells: Tensor) -> None:
         super().__init__(head, cells)
         self.linear, self.batch_size = head.linear, 50
-        self.blocks = []  # each layer's weights, with its unedited output before and after ReLU
+        self.blocks = []  # each layer's weights, and how far below and above 0 its output lay
         grid = cells.permute(1, 2, 0)[None]  # (1, h, w, C)
         whole = (slice(0, grid.shape[1]), slice(0, grid.shape[2]))
         for block in _fused_blocks(head):
@@ -70,7 +70,7 @@ class ResidualScorer(Scorer):
                 if weights is block[-1][0]:
                     before += shortcut
                 grid = before.relu()
-                layers.append((weights, before[0], grid[0]))
+                layers.append((weights, before[0].clamp(max=0), -grid[0]))
             self.blocks.append(layers)
         self.total = grid.sum((1, 2))
 
@@ -80,11 +80,11 @@ class ResidualScorer(Scorer):
         change = (donors - self.cells[:, row, column])[:, None, None]  # (M, rows, columns, C)
         for layers in self.blocks:
             shortcut, source = change, window
-            for weights, before, after in layers:
+            for weights, below, floor in layers:
                 change, window = self.convolve(change, window, weights)
                 if weights is layers[-1][0]:
                     change[:, *_within(source, window)] += shortcut
-                change.add_(before[window]).relu_().sub_(after[window])
+                change.add_(below[window]).clamp_(min=floor[window])  # what ReLU makes of it
         pooled = (self.total + change.sum((1, 2))) / self.cells[0].numel()
         return self.linear(pooled)
 
@@ -133,7 +133,7 @@ def project(inputs: Tensor, weights: Tensor) -> Tensor:
     if 0 < width < 0.7 * len(weights):
         live = is_zero.byte().argsort(stable=True)[:width]
         rows, weights = rows.index_select(1, live), weights.index_select(0, live)
-    return linear(rows, weights.contiguous().T).unflatten(0, inputs.shape[:-1])
+    return product(rows, weights).unflatten(0, inputs.shape[:-1])
 
 
 def _within(inner: Window, outer: Window) -> Window:

@@ -17,8 +17,11 @@ from cfxlib.models.parts import objectness, patch_features
 from cfxlib.models.segmenter import Segmenter
 from cfxlib.swap.cells import Count, Swap, best_share, cells_of, gradient, part_cosines, swap_cells
 
+Masks = Literal["sam", "sam-auto", "dino", "true", "none"]
+
 # Table 3 adds this paper's parts to the two baselines, which are WSAE-Net with these settings.
 PLAIN: dict[str, Any] = {"mask": "none", "weighted_map": False, "sequence": False, "weight": 0.4}
+PLAIN |= {"filter_by": "cosine"}
 BASELINES = {"goyal": PLAIN | {"similarity": "none", "max_distractors": 1}, "vandenhende": PLAIN}
 
 
@@ -50,9 +53,8 @@ def on_grid(masks: Tensor, grid: tuple[int, int], needed: float) -> Tensor:
 
 
 def weighted_semantic_map(attribution: Tensor, on_object: Tensor) -> Tensor:
-    """Eq. 4, scaled to a peak of 1 so that Eq. 6 does not depend on the size of the logits."""
-    weights = attribution * on_object
-    return weights / weights.amax(-1, keepdim=True).clamp(min=1e-30)
+    """Eq. 4."""
+    return attribution * on_object
 
 
 def allowed_pairs(query_cells: Tensor, distractor_cells: Tensor) -> Tensor:
@@ -60,8 +62,10 @@ def allowed_pairs(query_cells: Tensor, distractor_cells: Tensor) -> Tensor:
     return query_cells[:, None] & distractor_cells.flatten()
 
 
-def cell_weights(semantic_map: Tensor) -> Tensor:
-    """Eq. 6: a softmax over the cells that are not zero."""
+def cell_weights(semantic_map: Tensor, scaled: bool = False) -> Tensor:
+    """Eq. 6: a softmax over the cells that are not zero, once `scaled` to a peak of 1 if asked."""
+    if scaled:
+        semantic_map = semantic_map / semantic_map.amax(-1, keepdim=True).clamp(min=1e-30)
     return semantic_map.masked_fill(semantic_map == 0, -torch.inf).softmax(-1).nan_to_num()
 
 
@@ -88,23 +92,24 @@ def wsae(
     target: int,
     *,
     views: Sequence[View],
-    # "sam" is prompted by keypoints where a photo has them; "sam-auto" never is.
-    mask: Literal["sam", "sam-auto", "dino", "true", "none"] = "sam",
+    mask: Masks = "sam",  # "sam" is prompted by keypoints if there are any; "sam-auto" never is
     sam_weights: str = "facebook/sam-vit-base",  # a hub name or an official checkpoint
     sam_size: int = 224,  # the side of SAM's input, in pixels
     cover: Share = 0.0,  # the share of a query cell that the mask must cover; 0 is any overlap
-    distractor_cover: Share = 0.3,  # a cell that is put in should show a fair piece of the object
-    weighted_map: bool = True,  # Eq. 3 and 4
-    sequence: bool = True,  # Eq. 6 to 8, which rank by the weighted map
-    selection: bool = True,  # Eq. 9
+    distractor_cover: Share = 0.0,  # the same for a distractor's cell
+    weighted_map: bool = True,  # edit only the cells of the weighted semantic map (Eq. 3 and 4)
+    sequence: bool = True,  # and of those, only the weightiest (Eq. 6 to 8)
+    scaled: bool = False,  # whether the map is scaled to a peak of 1 before Eq. 6
+    selection: bool = True,  # reach t, as in Eq. 9; Eq. 8 alone stops short of it
     t: PositiveShare = 0.5,  # the share of the map's weight that the sequence keeps
-    distractor_mask: bool = True,  # Table 5 applies the mask, map and sequence to distractors
-    distractor_map: bool = False,
-    distractor_sequence: bool = False,
+    distractor_mask: bool = True,  # take only a distractor's cells on its mask (Eq. 5)
+    distractor_map: bool = False,  # and only those of its map for the target (Table 5)
+    distractor_sequence: bool = False,  # and only that map's weightiest (Table 5)
     similarity: Literal["dino", "own", "none"] = "dino",  # whose features Eq. 10 compares
-    temperature: Temperature = 0.1,  # tau in Eq. 10
+    temperature: Temperature = 0.1,  # of the similarity's softmax: tau in Eq. 10
     u: PositiveShare = 0.2,  # the share of the allowed pairs, the most similar, that is kept
-    weight: Weight = 0.1,  # lambda in Eq. 12
+    filter_by: Literal["loss", "cosine"] = "loss",  # what u ranks by: Eq. 11, or the cosine
+    weight: Weight = 0.1,  # of the similarity in the score: lambda in Eq. 12
     max_distractors: PositiveInt = 20,
     shortlist: Count = 0,
     max_edits: Count = 0,
@@ -116,7 +121,8 @@ def wsae(
 
     def weighty(cells: Tensor, label: int, on_object: Tensor, is_cut: bool) -> Tensor:
         semantic = weighted_semantic_map(layer_cam(clf, cells, label), on_object)
-        return editing_sequence(cell_weights(semantic), t, selection) if is_cut else semantic > 0
+        weights = cell_weights(semantic, scaled)
+        return editing_sequence(weights, t, selection) if is_cut else semantic > 0
 
     # Section 3.3 and 3.4.1: the weighted semantic map, and the editing sequence.
     masks = segment(views, mask, Segmenter(sam_weights, sam_size), clf.device)
@@ -131,8 +137,9 @@ def wsae(
     # Section 3.4.2: keep the most similar pairs, and add their similarity to the score (Eq. 12).
     if similarity != "none":
         cosine = part_cosines(clf, photo, distractors, similarity)
-        allowed = best_share(cosine, u, allowed)
-        bonus = weight * similarity_score(cosine, temperature)
+        score = similarity_score(cosine, temperature)
+        allowed = best_share(score if filter_by == "loss" else cosine, u, allowed)
+        bonus = weight * score
 
     limits = {"shortlist": shortlist, "max_edits": max_edits}
     made = swap_cells(clf, photo, distractors, target, allowed=allowed, bonus=bonus, **limits)

@@ -1,0 +1,1 @@
+"""What a classifier gets wrong, why, and whether it cheats."""
