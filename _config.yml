@@ -28,7 +28,7 @@ sphinx:
       - sphinxcontrib.bibtex
     html_static_path: [book/_static]
     html_css_files: [course.css]
-    html_js_files: [menus.js]
+    html_js_files: [course.js]
     mathjax_path: tex-svg-full.js # a local copy, so that the maths needs no network
     bibtex_reference_style: author_year
     myst_heading_anchors: 3

@@ -7,12 +7,19 @@ parts:
   - caption: The course
     numbered: 1
     chapters:
-      - glob: chapters/*
+      - glob: chapters/[0-9]*
+  - caption: In class
+    chapters:
+      - file: book/teaching
+      - file: book/solutions
+        sections:
+          - glob: chapters/solutions/*
   - caption: Reference
     chapters:
       - file: book/choosing
       - file: book/reference/running
       - file: book/reference/models
+      - file: book/reference/audit
       - file: book/reference/extending
       - file: book/reference/graft
       - file: book/reference/cli

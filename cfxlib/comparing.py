@@ -66,11 +66,19 @@ def compare(
     metrics: Scores = (),
     **changes: Any,
 ) -> Comparison:
-    """Score several methods on the same queries. The other arguments are those of `evaluate`.
+    """Score several methods on the same queries.
 
+    :param data: Anything that `load_dataset` takes.
     :param methods: Each is a name, a function, or a pair of either and its settings. A mapping
         names the rows.
+    :param model: As for `evaluate`.
+    :param limit: The number of queries; by default, all.
+    :param seed: For the queries, their distractors, and whatever the methods draw.
     :param out: A folder for the runs. A row is run again only if something that it reads changed.
+    :param diffusion: The model that a diffusion method paints with.
+    :param judge: The second classifier, or False for none. Swaps get one only if it is named.
+    :param fid: Whether a judged run also measures FID, sFID and KID.
+    :param metrics: Your own: functions from an `Explanation` to a number, a truth value or None.
     :param changes: Settings for every method that has them.
     """
     rows = {label: under_protocol(one) for label, one in resolve_all(methods, changes).items()}
@@ -95,7 +103,7 @@ def compare(
 
 def _published_name(method: Method) -> str:
     """The method's row in its paper's table, if it runs as published or only faster."""
-    if not method.function.__module__.startswith("cfxlib."):
+    if not str(method.function.__module__).startswith("cfxlib."):
         return ""
     targets, defaults = method.settings.get("targets"), resolve(method.name, {}).settings
     changed = {name for name, value in method.settings.items() if value != defaults.get(name)}

@@ -16,7 +16,7 @@ from torch import Tensor
 from cfxlib.concepts.tracing import trace_concepts
 from cfxlib.data.dataset import View
 from cfxlib.files import atomic, jsonable, refuse_to_overwrite
-from cfxlib.graft.graft import Graft
+from cfxlib.graft.graft import VISIBLE, Graft
 from cfxlib.method_names import FILES
 from cfxlib.models.classifier import Classifier
 from cfxlib.plots.diffusion import painting_figure
@@ -114,6 +114,8 @@ class Explanation:
         """The change over the `k` concepts that carried it, whichever method made the picture.
 
         Given data, `explain` also shows each concept in other photos.
+
+        :param k: How many concepts are measured. The first three are drawn.
         """
         pictures = self.clf, self.original.image, self.image, self.target_index
         concepts = trace_concepts(*pictures, k, self.settings.get("layer", ""))
@@ -148,7 +150,7 @@ class Explanation:
             **{name: getattr(self, name) for name in names},
             "start_probability": float(self.before[self.target_index]),
             "pixel_probability": float(self.after[self.target_index]),
-            "area": float((change.amax(0) > 2.5 / 255).float().mean()),
+            "area": float((change.amax(0) > VISIBLE).float().mean()),
             "l1": float(change.mean()),
         }
 
@@ -171,6 +173,9 @@ class Explanation:
         """Write `explanation.png`, `counterfactual.png` and `result.json` into `folder`.
 
         Further answers are numbered from 2, as in `counterfactual-2.png`.
+
+        :param folder: Where to write.
+        :param overwrite: Whether an earlier explanation there may be replaced.
         """
         folder, answers = Path(folder).expanduser(), [self, *self.others]
         suffixes = [f"-{number}" * (number > 1) + ".png" for number in range(1, len(answers) + 1)]

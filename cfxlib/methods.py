@@ -115,6 +115,11 @@ class Method:
 
 def resolve(method: str | Callable[..., Any], changes: dict[str, Any]) -> Method:
     """A built-in method by its name, or any function, with `changes` to its settings."""
+    name, function, changes = _looked_up(method, changes)
+    return Method(name, function, checked_settings(function, changes), frozenset(changes))
+
+
+def _looked_up(method: Any, changes: dict[str, Any]) -> tuple[str, Any, dict[str, Any]]:
     if callable(method):
         function, name = method, getattr(getattr(method, "func", method), "__name__", "method")
         if len(inspect.signature(function).parameters) < 4:
@@ -125,19 +130,28 @@ def resolve(method: str | Callable[..., Any], changes: dict[str, Any]) -> Method
             function, changes = wsae, BASELINES[name] | changes
     else:
         raise unknown("method", method, METHODS)
-    return Method(name, function, checked_settings(function, changes), frozenset(changes))
+    return name, function, changes
 
 
-def resolve_all(
-    methods: Row | Iterable[Row] | Mapping[str, Row], shared: dict[str, Any]
-) -> dict[str, Method]:
-    """The rows of a table, by their labels. A `shared` setting goes to the methods that have it."""
+Rows = Row | Iterable[Row] | Mapping[str, Row]
+
+
+def _rows(methods: Rows) -> list[tuple[Any, Any, dict[str, Any]]]:
+    """Each row's label, method and own settings."""
     given: Any = [methods] if isinstance(methods, str) or callable(methods) else methods
     labelled = given.items() if isinstance(given, Mapping) else [("", row) for row in given]
-    rows: list[Any] = [
-        (label, *(row if isinstance(row, tuple) else (row, {}))) for label, row in labelled
-    ]
-    declared = [declared_settings(resolve(method, own).function) for _, method, own in rows]
+    return [(label, *(row if isinstance(row, tuple) else (row, {}))) for label, row in labelled]
+
+
+def settings_of(methods: Rows) -> list[set[str]]:
+    """The names of each row's settings."""
+    return [set(declared_settings(_looked_up(m, own)[1])) for _, m, own in _rows(methods)]
+
+
+def resolve_all(methods: Rows, shared: dict[str, Any]) -> dict[str, Method]:
+    """The rows of a table, by their labels. A `shared` setting goes to the methods that have it."""
+    rows = _rows(methods)
+    declared = settings_of([(method, own) for _, method, own in rows])
     unclaimed = shared.keys() - set().union(*declared)
     resolved: dict[str, Method] = {}
     for (label, method, own), names in zip(rows, declared, strict=True):

@@ -123,11 +123,14 @@ def survey(
     images = [view.image for view in (*(one.original for one in results), *donors)]
     labels = _labels(edits, Finder(torch.stack(images), clf.device))
     total = sum(edit.share for edit in edits)
-    members = {label: [e for e in edits if labels[e] == label] for label in labels.values()}
+    members: dict[str | int, list[_Edit]] = defaultdict(list)
+    for label in dict.fromkeys(labels.values()):  # clusters that get the same name become one
+        own = [edit for edit in edits if labels[edit] == label]
+        members[label if isinstance(label, str) else _name(own, parts) or label] += own
     ranked = sorted(members.items(), key=lambda item: -sum(edit.share for edit in item[1]))
     groups = [
-        _group(label if isinstance(label, str) else _name(own, parts) or f"part {n}", own, total)
-        for n, (label, own) in enumerate(ranked, 1)
+        _group(label if isinstance(label, str) else f"part {rank}", own, total)
+        for rank, (label, own) in enumerate(ranked, 1)
     ]
     grid = clf.grid if chosen.is_swap else (7, 7)
     heat = torch.zeros(grid)

@@ -9,17 +9,17 @@
 # %% [markdown]
 # # The auto-adaptive sequence: edit what matters most
 #
-# The weighted semantic map does more than rule cells out: it ranks the ones that remain. **How far
-# down that ranking does the search need to look?** WSAE-Net {cite:p}`wsae` lets each photo decide,
-# through one threshold $t$.
+# Chapter 2 used the weighted semantic map only to rule cells out, but it also ranks the ones that
+# remain. **How far down that ranking does the search need to look?**
+# [WSAE-Net](https://arxiv.org/abs/2511.12992) lets each photo decide, through one threshold $t$.
 #
-# ```{admonition} Goals
-# - Turn the map into weights, and cut the ranking where they add up to $t$.
-# - Relate the gain of each edit to the time that a search takes.
-# - Find where cutting further starts to lose explanations.
-#
-# About 15 minutes to read, and about a minute to run in the `demo` profile.
-# ```
+# > **Goals**
+# >
+# > - Turn the map into weights, and cut the ranking where they add up to $t$.
+# > - Relate the gain of each edit to the time that a search takes.
+# > - Find where cutting further starts to lose explanations.
+# >
+# > About 15 minutes to read, and about a minute to run in the `demo` profile.
 
 # %% tags=["parameters"]
 profile = "demo"  # the data, models and sizes [demo|photos|paper]
@@ -31,194 +31,188 @@ t = 0.5  # the share of the weight that the chosen cells must hold [0.01..1]
 
 # %% tags=["imports"]
 import seaborn as sns
+import torch
 from IPython.display import HTML
 
+import cfxlib
+from cfxlib.course.exercises import check
 from cfxlib.course.lab import Lab
-from cfxlib.course.showing import (
-    contrast,
-    counted,
-    curves,
-    per_query,
-    say,
-    show,
-    show_results,
-    value,
-)
+from cfxlib.course.showing import contrast, counted, curves, per_query, say, show, show_results
 from cfxlib.course.tables import stored
-from cfxlib.models.segmenter import Segmenter
 from cfxlib.plots.style import sheet, spotlight, styled_figure
 from cfxlib.plots.swaps import swap_player
 from cfxlib.swap import wsae
 
+# %% [markdown]
+# Chapter 2's functions are in the library's module `wsae`, under the same names.
+
 # %%
 lab = Lab(profile, data, seed, queries)
-clf, query = lab.clf, lab.examples[example]
+clf, sam, query = lab.clf, lab.sam, lab.examples[example]
+
+
+def map_and_masks(clf, views):
+    """The query's weighted semantic map (49,), and its distractors' masks (N, 49)."""
+    on_bird = wsae.on_grid(sam.masks(views, clf.device), (7, 7), needed=0)
+    cells = clf.features(views[0].image[None])
+    [attribution] = wsae.layer_cam(clf, cells, int(clf.head(cells.clone()).argmax()))
+    return attribution.cpu() * on_bird[0], on_bird[1:]
+
+
 view = query.sample.view()
-cells = clf.features(view.image[None])
-mask = Segmenter(size=lab.profile.settings.get("sam_size", 224)).masks([view], clf.device)
-on_bird = wsae.on_grid(mask, (7, 7), needed=0).to(clf.device)
-[semantic] = wsae.weighted_semantic_map(wsae.layer_cam(clf, cells, query.source), on_bird)
+semantic_map, _ = map_and_masks(clf, [view])
 
 # %% tags=["remove-input"]
-kept = {
-    x: wsae.editing_sequence(wsae.cell_weights(semantic), x).cpu() for x in (1, 0.75, 0.5, 0.25)
-}
+shares = sorted({1, 0.75, t, 0.25}, reverse=True)
+kept = [wsae.editing_sequence(wsae.cell_weights(semantic_map), share) for share in shares]
+titles = [f"t = {x}: {counted(int(c.sum()), 'cell')}" for x, c in zip(shares, kept, strict=True)]
 show(
-    sheet(
-        [[spotlight(view.image, chosen) for chosen in kept.values()]],
-        [f"t = {x}: {counted(int(chosen.sum()), 'cell')}" for x, chosen in kept.items()],
-    ),
+    sheet([[spotlight(view.image, chosen) for chosen in kept]], titles),
     f"The cells that may be edited as the threshold falls ({lab.about}, one query).",
 )
 
 # %% [markdown]
-# At $t = 1$ every cell of the map stays lit. As $t$ falls, the weakest fade first, and what is
-# left is the part of the bird that the classifier relied on most.
+# At $t = 1$ every cell of the map stays in colour. As $t$ falls, the weakest fade to white first,
+# and what is left is the part of the bird that the classifier relied on most.
 #
-# ## The idea
+# ## From a map to weights
 #
 # A softmax over the map's non-zero cells $w_i$ gives weights that sum to 1 (the paper's Eq. 6):
 #
 # $$
 # \sigma(w)_i = \frac{\mathbb{1}_{w_i \neq 0}\; e^{w_i}}{\sum_k \mathbb{1}_{w_k \neq 0}\; e^{w_k}}
-# $$ (weights)
+# $$
+
+
+# %%
+def cell_weights(semantic_map):
+    return semantic_map.masked_fill(semantic_map == 0, -torch.inf).softmax(0)
+
+
+weights = cell_weights(semantic_map)
+say(f"The weightiest of {int((weights > 0).sum())} cells holds {weights.max():.0%} of the weight.")
+
+# %% [markdown]
+# ## From weights to a sequence
 #
-# Rank them from the largest, $R_1 \geq R_2 \geq \dots$, and keep the first $m$ cells, $m$ being
-# the smallest number for which the *selection function* (Eq. 9) is zero:
+# Rank them from the largest, $R_1 \geq R_2 \geq \dots$. The editing **sequence** is the first $m$
+# cells, $m$ being the smallest number for which the *selection function* (Eq. 9) is zero:
 #
 # $$
 # L_o = \max\Big\{t - \sum_{i=1}^{m} R_i,\; 0\Big\}
-# $$ (selection)
+# $$
 #
-# A large bird, or evenly spread evidence, keeps more cells. That is the "auto-adaptive" part.
+# Evenly spread evidence keeps many cells, and one strong spot keeps few. That is the
+# "auto-adaptive" part.
 
-# %% tags=["nbval-check-output"]
-candidates = semantic.nonzero()[:, 0]
-weights, order = semantic[candidates].softmax(0).sort(descending=True, stable=True)
-sequence, total = [], 0.0
-for weight, cell in zip(weights, candidates[order], strict=True):
-    if total >= t - 1e-6:  # the selection function has reached zero
-        break
-    sequence.append(int(cell))
-    total += weight
-
-assert (
-    sorted(sequence)
-    == wsae.editing_sequence(wsae.cell_weights(semantic), t).nonzero()[:, 0].tolist()
-)
-print("the first cell of the sequence:", sequence[0])
-
-# %% [markdown]
-# Step through a search that may edit only those cells.
 
 # %%
-HTML(swap_player(lab.explain(query, "wsae", t=t).details, clf.classes))
+def editing_sequence(semantic_map, t):
+    """True for each of the fewest cells whose weights reach t."""
+    weights, is_kept = cell_weights(semantic_map), torch.zeros(49, dtype=torch.bool)
+    for cell in weights.argsort(descending=True, stable=True):
+        is_kept[cell] = weights[cell] > 0 and (t == 1 or weights[is_kept].sum() < t)
+    return is_kept
+
+
+def my_aes(clf, photo, distractors, target, *, views, t, cut=editing_sequence, max_distractors=1):
+    semantic_map, on_distractor = map_and_masks(clf, views)
+    allowed = cut(semantic_map, t)[:, None] & on_distractor
+    return cfxlib.swap_cells(clf, photo, distractors, target, allowed=allowed)
+
+
+# %% tags=["nbval-check-output"]
+mine = lab.explain(query, my_aes, t=t).details
+theirs = lab.explain(query, "wsae", t=t, similarity="none", max_distractors=1).details
+assert mine.search.edits == theirs.search.edits and torch.equal(mine.allowed, theirs.allowed)
+print("Ours allows the library's pairs, and makes its edits.")
 
 # %% [markdown]
-# ```{admonition} Two readings that we had to choose
-# :class: dropdown
-# A softmax depends on the scale of its input, and the paper gives none. We scale the map to a peak
-# of 1, so that the result does not depend on how large a network's scores happen to be.
-#
-# The paper's Eq. 8, read as written, stops one cell *short* of $t$, and keeps nothing when the top
-# cell alone passes it. We follow Eq. 9. The setting `selection=False` gives the other reading.
-# ```
-#
+# Step through the search, which may now edit only the sequence's cells.
+
+# %% tags=["remove-input"]
+HTML(swap_player(mine, clf.classes))
+
+# %% [markdown]
 # ## Gain per edit, and time
 #
-# The paper explains its speed with the **average probability difference**, or APD: the mean rise of
+# The paper explains its speed with the average probability difference, or **APD**: the mean rise of
 # the target's probability over the $n$ edits of an explanation (Eq. 13).
 #
 # $$
 # \text{APD} = \frac{1}{n} \sum_{k=1}^{n} \Delta P_k
-# $$ (apd)
+# $$
 #
-# Its Figure 6 plots APD against the time of each search. We do the same for the baseline and for
-# the full method, which also has the distractors of the next chapter.
+# Its Figure 6 plots APD against the time of each search. We plot it against the **pairs scored**,
+# which is what that time is spent on.
 
 # %%
-both = lab.compare(["goyal", "wsae"], t=t)
+both = lab.compare({"baseline": "goyal", "my_aes": (my_aes, {"t": t})})
 
 # %% tags=["hide-input"]
-flipped = per_query(both).query("flipped")
-figure = styled_figure(8, 3.2)
-ax = sns.scatterplot(
-    flipped, x="apd", y="seconds", hue="method", style="method", ax=figure.subplots()
-)
-ax.set(xlabel="APD: the target's gain for each edit", yscale="log")
+figure, flips = styled_figure(7, 3.2), per_query(both).query("flipped")
+ax = figure.subplots()
+sns.scatterplot(flips, x="apd", y="candidates", hue="method", style="method", ax=ax)
+ax.set(xlabel="APD: the target's gain for each edit", ylabel="pairs scored", yscale="log")
 sns.move_legend(ax, "upper left", bbox_to_anchor=(1, 1))
-show(figure, f"Each dot is one exact search that flipped ({lab.about}, n = {lab.n} a method).")
-
-# %% tags=["remove-input"]
-base, full = (run.summary for run in both.runs.values())
-say(
-    f"Mean APD is {base['apd']:.2f} for the baseline and {full.get('apd', 0):.2f} for WSAE-Net. A "
-    f"search scores {base['candidates']:,.0f} and {full['candidates']:,.0f} pairs on average."
-)
+show(figure, f"Each dot is one search that flipped ({lab.about}, n = {lab.n} a method).")
+say(contrast(both, "candidates", "baseline", "my_aes"))
 
 # %% [markdown]
-# Dots fall to the right for a plain reason: APD is the total gain divided by the number of edits,
-# and every edit costs one pass over the pairs. The vertical gap between the methods at the *same*
-# APD is the effect of scoring a different number of pairs.
+# APD is the total gain divided by the number of edits, and every edit costs one pass over the
+# pairs, so a high APD is cheap for any method. The vertical gap at the *same* APD is what the map
+# and the sequence save.
 #
 # ## The sweep over $t$
 #
-# The paper's Table 7 and Figure 7b vary $t$ with the next chapter's filter switched off. Sweeps in
-# this book score only a *shortlist* of the allowed pairs (chapter 7 shows how), so read their cost
-# from the number of pairs allowed.
+# What does the saving cost? The paper's Table 7 and Figure 7b vary $t$.
 
 # %%
-sweep = lab.compare({f"{x}": ("wsae", {"t": x, "u": 1.0}) for x in lab.shares}, quick=True)
+sweep = lab.compare({f"{x}": (my_aes, {"t": x}) for x in sorted({*lab.shares, t})})
 
 # %% tags=["hide-input"]
 show(
-    curves(sweep, ["flip_rate", "same_kp", "pairs"], "threshold t"),
-    f"The sweep over t, with 95% bands ({lab.about_quick}, n = {sweep.n.iloc[0]}).",
+    curves(sweep, ["flip_rate", "pairs"], "threshold t"),
+    f"Our method as t grows, with 95% bands ({lab.about}, n = {sweep.n.iloc[0]}).",
 )
 
 # %% [markdown]
-# The pairs grow steadily with $t$, while the flips soon level off. So few queries give wide bands.
-# The stored sweep on real birds has all ten values, with the published ones under ours.
+# So few queries give wide bands. The stored sweep is on real birds and has all ten values. Like the
+# paper's, it uses the 20 distractors of the next chapter.
 
 # %% tags=["remove-input"]
 real = stored("sweep_t")
-metrics = ["flip_rate", "same_kp", "edits", "pairs", "candidates", "seconds"]
-show_results(real, metrics, "Table 7 for t: 20 species of CUB, ResNet-50, shortlist.", "sweep_t")
-say(
-    f"On real birds t = 0.5 allows {value(real, '0.5', 'pairs') / value(real, '1.0', 'pairs'):.0%} "
-    f"of the pairs and flips {value(real, '0.5', 'flip_rate'):.0%} of the queries. At t = 0.1 only "
-    f"{value(real, '0.1', 'flip_rate'):.0%} flip."
+show(
+    curves(real, ["flip_rate", "edits", "pairs"], "threshold t", paper="sweep_t"),
+    f"WSAE-Net as t grows (stored results: 20 species of CUB, ResNet-50, n = {real.n.iloc[0]}). "
+    "Crosses are the paper's Table 7, for all of CUB.",
 )
 
 # %% [markdown]
-# Be wary of the edits column at small $t$. It averages over the queries that flipped, and with few
+# Be wary of the edits at small $t$. They are averaged over the queries that flipped, and with few
 # cells to edit only the easy ones do.
 #
-# ## Where it may fail: ranking the distractor too
+# ## Where it fails
 #
-# If ranking helps the query, why not rank the distractor's cells by their evidence for the target?
-# The paper's Table 5 reports fewer explanations, as two short lists seldom hold matching parts.
-
-# %%
-rows = {
-    "all cells": ("wsae", {"distractor_mask": False}),
-    "mask": "wsae",
-    "weighted map": ("wsae", {"distractor_map": True}),
-    "map and sequence": ("wsae", {"distractor_sequence": True}),
-}
-sides = lab.compare(rows, quick=True, t=t)
-metrics = ["flip_rate", "near_kp", "same_kp", "probability", "edits", "pairs"]
-show_results(sides, metrics, f"Which distractor cells may be used ({lab.about_quick}).")
+# A softmax depends on the scale of its input, and the map's scale is that of the network's scores.
+# Eq. 6 takes the map as it comes, and so do we. Our fitted last layers give large scores, so a few
+# cells take most of the weight, and the search can run out of them. The setting `scaled=True`
+# first divides the map by its peak, as LayerCAM's own code does. Then the weights differ by a
+# factor of at most $e$, and the sequence hardly adapts, but it is seldom too short.
 
 # %% tags=["remove-input"]
-real = stored("distractor_side")
-metrics += ["candidates", "seconds"]
-show_results(real, metrics, "Table 5: 20 species of CUB, ResNet-50, shortlist.", "distractor_side")
-say(contrast(real, "flip_rate", "mask", "map and sequence"))
-say(contrast(real, "same_kp", "mask", "map and sequence"))
-
-# %% [markdown]
-# So this failure does not show on our real birds. Twenty ranked distractors still offer enough.
+names = {"wsae, as written": "as written", "wsae, map scaled to a peak of 1": "scaled"}
+scales = stored("readings").query("row in @names").replace({"row": names})
+show_results(
+    scales,
+    ["flip_rate", "same_kp", "pairs"],
+    "The two readings of Eq. 6 (stored results: 20 species of CUB, ResNet-50).",
+    of="the map",
+)
+say(
+    f"One distractor adds to the trouble: our own method flipped {both.flip_rate['my_aes']:.0%} "
+    "of its queries, and the few cells that it may edit need a good counterpart in that one photo."
+)
 
 # %% tags=["nbval-check-output", "remove-cell"]
 print("half the weight halves the pairs:", sweep.pairs["0.5"] < 0.55 * sweep.pairs["1.0"])
@@ -233,19 +227,23 @@ print("a small t loses flips:", sweep.flip_rate["0.1"] < sweep.flip_rate["1.0"])
 #
 # ## Exercises
 #
-# **1.** Multiply the map by 20 before the softmax. What happens to the sequence?
+# **1.** Is it worth adapting? Write the plain alternative, which keeps the same number of cells in
+# every photo.
 
-# %% tags=["solution"]
-sharp = wsae.editing_sequence(wsae.cell_weights(20 * semantic), t)
-say(
-    f"It has {counted(int(sharp.sum()), 'cell')} in place of {len(sequence)}. "
-    "The unstated scale acts as a second t."
-)
+
+# %% tags=["starter"]
+def top_cells(semantic_map, count):
+    """True for each of the `count` highest cells of the map, but never for one that is 0."""
+
+
+# %% tags=["check"]
+if check(top_cells):
+    cuts = lab.compare({"adaptive": (my_aes, {"t": t}), "3": (my_aes, {"t": 3, "cut": top_cells})})
+    show_results(cuts, ["flip_rate", "near_kp", "pairs"], f"Two cuts ({lab.about}).", of="cells")
 
 # %% [markdown]
-# **2.** Break the method: find a $t$ for which Eq. 8, as written, leaves nothing to edit.
-
-# %% tags=["solution"]
-tiny = float(weights[0]) / 2
-stuck = lab.explain(query, "wsae", t=tiny, selection=False, max_distractors=1)
-say(f"Any t under the top cell's weight will do. With t = {tiny:.2f}: {stuck.reason}.")
+# **2.** Break the method. The paper's Eq. 8, without the selection function, stops one cell *short*
+# of $t$. The library's `wsae` does that with `selection=False`. Find a $t$ for which it leaves
+# nothing to edit.
+#
+# The [solutions](solutions/03_auto_adaptive_sequence.py) stand apart.

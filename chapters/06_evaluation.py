@@ -9,17 +9,17 @@
 # %% [markdown]
 # # Evaluation: the papers' tables, and doubts about them
 #
-# Each chapter so far has shown a few pictures and a small table. **Do the methods rank as the
-# papers say, and do the metrics measure what we hope?** This chapter makes the main tables again,
+# Chapter 5 ended with two numbers that disagreed. **Do the methods rank as the papers say, and do
+# the metrics measure what we hope?** This chapter writes the metrics, makes the main tables again
 # on the same queries for every method, and then tests the tests.
 #
-# ```{admonition} Goals
-# - Know exactly what each metric counts.
-# - Read our results beside the published ones, with their uncertainty.
-# - See three ways in which a number can flatter a method.
-#
-# About 25 minutes to read, and one or two to run in the `demo` profile.
-# ```
+# > **Goals**
+# >
+# > - Write Same-KP and FID, and know exactly what they count.
+# > - Read our results beside the published ones, with their uncertainty.
+# > - See three ways in which a number can flatter a method.
+# >
+# > About 25 minutes to read, and one or two to run in the `demo` profile.
 
 # %% tags=["parameters"]
 profile = "demo"  # the data, models and sizes [demo|photos|paper]
@@ -32,13 +32,14 @@ import pandas as pd
 import seaborn as sns
 import torch
 
+from cfxlib.course.exercises import check
 from cfxlib.course.lab import Lab
 from cfxlib.course.showing import contrast, per_query, say, show, show_results, show_table, value
 from cfxlib.course.tables import stored
-from cfxlib.evaluation.metrics import keypoint_scores, parts_in
-from cfxlib.evaluation.protocol import confusion, make_queries
-from cfxlib.evaluation.realism import fid, inception_features
+from cfxlib.evaluation import realism
+from cfxlib.evaluation.protocol import make_queries
 from cfxlib.evaluation.tables import published, wide
+from cfxlib.models.labels import accuracy
 from cfxlib.plots.style import styled_figure
 from cfxlib.plots.swaps import swap_rows
 
@@ -57,227 +58,228 @@ for column, one in enumerate(made):
 show(figure, f"Edits are scored by the keypoints (dots) inside their frames ({lab.about}).")
 
 # %% [markdown]
-# A frame with a dot in it earns Near-KP. Two frames whose dots mark the same part earn Same-KP.
+# ## Write a metric
 #
-# ## What the metrics count
-#
-# | metric | what it counts | better |
-# | --- | --- | --- |
-# | flipped | the share of attempts that reach the target, also called the *flip ratio* | ↑ |
-# | Near-KP | for each edit, ½ for each of its two cells that holds a keypoint | ↑ |
-# | Same-KP | for each edit, 1 if its two cells hold the same part, left and right being alike | ↑ |
-# | edits | the mean number of edits, over the queries that flipped | ↓ |
-# | confidence | the target's mean probability on the counterfactuals | ↑ |
-# | L1 | the mean change of a pixel value, on a scale from 0 to 1 | ↓ |
-# | FID | how far the counterfactuals are from their originals, in a third network's features | ↓ |
-# | sFID, KID | such distances from one half's counterfactuals to the *other* half's photos | ↓ |
-# | judge agrees | the share of attempts in which a second classifier sees the target too | ↑ |
-#
-# Near-KP and Same-KP pool all the edits of the queries that flipped. The "first edit" columns take
-# one edit from every query. WSAE-Net's text asks for a keypoint on *both* sides for Near-KP, but
-# its baselines' numbers come from code that gives halves, and so do ours.
+# An edit earns a half of **Near-KP** for each of its two frames that holds a dot. It earns 1 of
+# **Same-KP** if both hold the same part, left and right being alike. WSAE-Net's text asks for a dot
+# on *both* sides for Near-KP, but its baselines' numbers come from code that gives halves, and so
+# do ours.
 
-# %% tags=["nbval-check-output"]
+
+# %%
+def parts_in(view, cell):
+    """The numbers of the parts whose keypoints lie in a cell, which is 32 pixels wide."""
+    return {int(part) for x, y, part in view.keypoints if y // 32 * 7 + x // 32 == cell}
+
+
 edit = made[1].search.edits[0]
-sides = [(view, edit.query_cell), (donors[edit.distractor], edit.distractor_cell)]
-held = [
-    {int(part) for x, y, part in view.keypoints if y // 32 * 7 + x // 32 == cell}
-    for view, cell in sides
-]
-scores = {"near_kp": (bool(held[0]) + bool(held[1])) / 2, "same_kp": float(bool(held[0] & held[1]))}
-
-assert scores == keypoint_scores(*(parts_in(view, cell, (7, 7)) for view, cell in sides))
-print([sorted(lab.data.parts[part] for part in parts) for parts in held], scores)
+sides = parts_in(view, edit.query_cell), parts_in(donors[edit.distractor], edit.distractor_cell)
+taken, put = (", ".join(lab.data.parts[part] for part in side) or "no part" for side in sides)
+say(f"WSAE-Net's first edit takes out: {taken}. It puts in: {put}.")
 
 # %% [markdown]
-# Brackets hold 95% intervals: Wilson's for a rate, and a bootstrap of whole queries for the rest.
-#
-# ## The protocol, and Table 1
+# To the library, a *metric* is any function from a result to a number. This one scores a result's
+# first edit, as the upper half of WSAE-Net's Table 2 does.
+
+# %%
+photos = {sample.name: sample for one_set in lab.datasets for sample in one_set.test}
+
+
+def my_same_kp(result):
+    edit = result.edits[0]
+    donor = photos[result.distractors[edit.distractor]].view()
+    if donor.keypoints is None or result.original.keypoints is None:
+        return None
+    return bool(parts_in(result.original, edit.query_cell) & parts_in(donor, edit.distractor_cell))
+
+
+# %% [markdown]
+# ## The protocol
 #
 # Queries and distractors are test photos that the model gets right. A query's target is the class
 # that its own class is most often mistaken for, and classes that are never mistaken are skipped.
 # Distractors are drawn at random. A seed fixes all of it, so every method meets the same queries.
+# Our classifiers have a fitted last layer, where the paper's were fine-tuned in full.
 
 # %% tags=["hide-input"]
-overview = []
-for one_set in lab.datasets:
-    for name in lab.models:
-        clf = lab.classifier(name, one_set)
-        accuracy = confusion(clf, one_set).trace() / len(one_set.test)
-        sizes = [len(one_set.classes), len(one_set.train), len(one_set.test)]
-        overview.append(
-            [one_set.name, name, *sizes, f"{accuracy:.1%}", len(make_queries(clf, one_set))]
-        )
-overview += [
-    ["CUB (paper)", "resnet50 / vgg16", 200, 5994, 5794, "82.0% / 81.5%", "4407 / –"],
-    ["Dogs (paper)", "resnet50 / vgg16", 120, 12000, 8580, "88.4% / 86.7%", "–"],
+overview = [
+    [
+        f"This run: {one.name}",
+        name,
+        f"{accuracy(clf, one, None)['value']:.1%}",
+        len(make_queries(clf, one)),
+    ]
+    for one in lab.datasets
+    for name in lab.models
+    for clf in [lab.classifier(name, one)]
 ]
-columns = ["data", "model", "classes", "train", "test", "top-1", "queries"]
-show_table(pd.DataFrame(overview, columns=columns), "Data and classifiers: WSAE-Net's Table 1.")
+for (name, kind), lines in stored("classifiers").groupby(["data", "model"]):
+    right, asked = (value(lines, kind, metric) for metric in ("accuracy", "queries"))
+    overview.append([f"Stored: {name}", kind, f"{right:.1%}", int(asked)])
+overview += [
+    ["Paper: CUB, 200 species", "resnet50 / vgg16", "82.0% / 81.5%", "4407 / –"],
+    ["Paper: Stanford Dogs", "resnet50 / vgg16", "88.4% / 86.7%", "–"],
+]
+overview = pd.DataFrame(overview, columns=["data", "model", "accuracy", "queries"])
+show_table(overview, "The classifiers, with those of WSAE-Net's Table 1.")
 
 # %% [markdown]
-# ## Table 2: the swap methods
+# ## The swap methods
 #
-# Two rivals are new here. **SCOUT** {cite:p}`wang2020` does not search: it swaps the one cell of
-# each photo that attribution maps find most telling. **Dervakos** {cite:p}`dervakos2023` picks the
-# distractor whose list of attributes is closest to the query's and then runs Goyal's search, so it
-# appears only for data with attributes. `partswap` is the next chapter's.
+# Two rivals are new here. [SCOUT](https://arxiv.org/abs/2004.07769) does not search: it swaps the
+# one cell of each photo that attribution maps find most telling.
+# [Dervakos et al.](https://arxiv.org/abs/2305.17667) pick, from the whole target class, the photo
+# whose list of attributes is closest to the query's, and then run Goyal's search. That needs data
+# with attributes.
 
 # %%
 tables = []
 for one_set in lab.datasets:
-    methods = ["goyal", "vandenhende", "scout", "dervakos", "wsae", "partswap"]
+    methods = ["goyal", "vandenhende", "scout", "dervakos", "wsae"]
     methods = [m for m in methods if m != "dervakos" or one_set.test[0].attributes]
-    tables += [lab.compare(methods, model=name, data=one_set) for name in lab.models]
-table = pd.concat(one.lines for one in tables)
-metrics = ["flip_rate", "single_near_kp", "single_same_kp", "near_kp", "same_kp", "edits"]
-show_results(table, metrics, f"This run ({', '.join(d.name for d in lab.datasets)}).")
+    for name in lab.models:
+        tables.append(lab.compare(methods, model=name, data=one_set, metrics=[my_same_kp]))
 
-# %% [markdown]
-# A run that fits in a minute has wide intervals. The stored results below are for 20 species of
-# CUB, with the paper's values for all 200 under ours. Our classifiers have a fitted last layer
-# where the paper's were fine-tuned in full, so compare the *order* of the methods more than their
-# digits.
-
-# %% tags=["remove-input"]
-birds = stored("methods", data="CUB, 20 species")
-show_results(birds, [*metrics, "seconds"], "Table 2 on 20 species of CUB.", paper="methods")
-resnet = birds[birds["model"] == "resnet50"]
-say("Take ResNet-50. " + contrast(resnet, "same_kp", "goyal", "wsae"))
-say(contrast(resnet, "near_kp", "vandenhende", "wsae"))
-say(contrast(resnet, "same_kp", "vandenhende", "wsae"))
-ratio = value(resnet, "vandenhende", "seconds") / value(resnet, "wsae", "seconds")
-say(f"An exact WSAE-Net search is {ratio:.0f} times faster than Vandenhende's.")
-
-# %% [markdown]
-# The paper's second data set is Stanford Dogs, of which we have only an annotated sample.
+# %% tags=["nbval-check-output"]
+assert all(
+    torch.allclose(*torch.tensor([t.my_same_kp.tolist(), t.single_same_kp.tolist()]))
+    for t in tables
+)
+print("Our metric agrees with the library's, for every method.")
 
 # %% tags=["remove-input"]
-show_results(
-    stored("methods", data="Stanford Dogs, 4 breeds"),
-    metrics,
-    "The 25 annotated dogs of StanfordExtra's sample, with stock ImageNet models. This is a very "
-    "small sample, with few distractors. Published: all of Stanford Dogs.",
-    paper="methods_dogs",
+lines = pd.concat(one.lines for one in tables)
+caption = f"This run ({', '.join(one.name for one in lab.datasets)})."
+show_results(lines, ["flip_rate", "my_same_kp", "near_kp", "same_kp", "edits"], caption)
+
+# %% [markdown]
+# The last three columns pool all the edits of the queries that flipped, and say so with an n of
+# their own. Brackets hold 95% intervals: Wilson's for a rate, and else a bootstrap of whole
+# queries. A run that fits in a minute has wide ones, so here is a larger one on real birds. Compare
+# the *order* of the methods with the paper's more than their digits. These birds lack CUB's
+# attributes, so Dervakos's method is given the colour at each keypoint.
+
+# %% tags=["remove-input"]
+birds = stored("methods", data="CUB, 20 species", model="resnet50").query("row != 'partswap'")
+caption = "With WSAE-Net's Table 2 (stored results: 20 species of CUB, ResNet-50)."
+show_results(birds, ["flip_rate", "near_kp", "same_kp", "edits"], caption, "methods")
+say(contrast(birds, "near_kp", "vandenhende", "wsae"))
+say(contrast(birds, "same_kp", "vandenhende", "wsae"))
+saving = value(birds, "vandenhende", "candidates") / value(birds, "wsae", "candidates")
+say(
+    f"WSAE-Net scores {saving:.0f} times fewer pairs than Vandenhende's method, and flips "
+    f"{value(birds, 'wsae', 'flip_rate'):.0%} of the queries."
 )
 
 # %% [markdown]
+# The [results page](../book/reference/results.md#swaps) has the same for VGG-16, and for a small
+# sample of the paper's second data set, Stanford Dogs.
+#
 # The paper's Figure 5 looks at single queries: how sure the model ends up, and how long it took.
 
 # %% tags=["hide-input"]
-records = per_query(tables[0]).query("method in ['goyal', 'vandenhende', 'wsae']")
-figure = styled_figure(9, 3)
-left, right = figure.subplots(1, 2)
-flips = records.query("flipped")
-sns.stripplot(flips, x="method", y="probability", hue="method", jitter=False, ax=left)
-sns.scatterplot(flips, x="seconds", y="probability", hue="method", style="method", ax=right)
-right.set(xscale="log")
-sns.move_legend(right, "upper left", bbox_to_anchor=(1, 1))
-show(figure, f"The target's final probability, and against time ({lab.about}, n = {lab.n}).")
-means = flips.groupby("method")["probability"].mean()
-say(
-    "Mean final probability: " + ", ".join(f"{name} {p:.2f}" for name, p in means.items()) + ". "
-    "A search stops at its first flip, so this measures the last edit's overshoot, not quality."
-)
+flips = per_query(tables[0]).query("flipped and method in ['goyal', 'vandenhende', 'wsae']")
+figure = styled_figure(7, 3)
+ax = figure.subplots()
+sns.scatterplot(flips, x="seconds", y="probability", hue="method", style="method", ax=ax)
+ax.set(xscale="log", ylabel="the target's final probability")
+sns.move_legend(ax, "upper left", bbox_to_anchor=(1, 1))
+show(figure, f"Each dot is one search that flipped ({lab.about}, n = {lab.n} a method).")
 
 # %% [markdown]
-# ## Table 3: adding WSAE-Net's parts to the baselines
+# A search stops at its first flip, so the **final probability** measures the last edit's overshoot,
+# not quality.
 #
-# "WS" is the weighted semantic map of chapter 2, and "AES" the sequence of chapter 3.
-
-# %%
-added = {
-    "": {},
-    " + WS without mask + AES": {"weighted_map": True, "sequence": True},
-    " + WS": {"mask": "sam", "weighted_map": True},
-    " + WS + AES": {"mask": "sam", "weighted_map": True, "sequence": True},
-}
-rows = {m + name: (m, parts) for m in ("goyal", "vandenhende") for name, parts in added.items()}
-metrics = ["flip_rate", "near_kp", "same_kp", "edits", "pairs"]
-show_results(lab.compare(rows, quick=True), metrics, f"This run ({lab.about_quick}).")
+# The paper's Table 3 adds its parts to the two baselines. "WS" is the weighted semantic map of
+# chapter 2, and "AES" the sequence of chapter 3.
 
 # %% tags=["remove-input"]
 ablation = stored("ablation")
-metrics += ["candidates", "seconds"]
-show_results(ablation, metrics, "Table 3: 20 species of CUB, ResNet-50, shortlist.", "ablation")
+caption = "With WSAE-Net's Table 3 (stored results: 20 species of CUB, ResNet-50, a shortlist)."
+show_results(ablation, ["flip_rate", "near_kp", "same_kp"], caption, "ablation")
 say(contrast(ablation, "near_kp", "vandenhende", "vandenhende + WS + AES"))
 say(contrast(ablation, "flip_rate", "goyal", "goyal + WS + AES"))
 
 # %% [markdown]
-# ## CoLa-DCE's Table 1: which target?
+# ## Is a painting realistic?
 #
-# The paper finds that a near miss is easier to reach than a WordNet neighbour. It measures on
-# ImageNet with a large diffusion model, so its FID is not comparable with ours. The published
-# values are second-hand, for VGG-16 with batch norm.
+# Keypoints cannot score a painting. **FID** asks whether a *set* of edited photos looks like a set
+# of real ones, to a third network. It compares the means and covariances of their features:
+#
+# $$
+# \text{FID} = \lVert \mu_1 - \mu_2 \rVert^2
+# + \operatorname{tr}\big(\Sigma_1 + \Sigma_2 - 2 (\Sigma_1 \Sigma_2)^{1/2}\big)
+# $$
+#
+# Write each covariance as $X^\top X$, for centred and scaled features $X$. The trace of the root is
+# then the sum of the singular values of $X_1 X_2^\top$.
+
+
+# %% tags=["nbval-check-output"]
+def fid(first, second):
+    """Between two sets of features, each (photos, 2048)."""
+    one, other = ((x - x.mean(0)).double() / (len(x) - 1) ** 0.5 for x in (first, second))
+    spread = one.square().sum() + other.square().sum()
+    shared = torch.linalg.svdvals(one @ other.T).sum()
+    return float((first.mean(0) - second.mean(0)).square().sum() + spread - 2 * shared)
+
+
+order = torch.randperm(len(lab.data.test), generator=torch.Generator().manual_seed(seed))
+unedited = [lab.data.test[index].view().image for index in order[:64]]
+features = realism.inception_features(unedited, lab.clf.device)
+halves = features[0::2], features[1::2]
+assert abs(fid(*halves) / realism.fid(*halves) - 1) < 1e-3
+print("Our FID is the library's.")
+
+# %% [markdown]
+# CoLa-DCE's Table 1 uses it to compare ways of choosing the target: a neighbour in WordNet (for
+# data without WordNet, another member of the class's family), or chapter 5's near miss, by the
+# channels' activation or by their relevance, which it calls attribution.
 
 # %%
 painting = Lab(profile, data, seed, queries, family="diffusion")
-rows = {f"ldce, {k}": ("ldce", {"targets": k}) for k in ("wordnet", "activation", "attribution")}
-rows["cola-dce, attribution"] = ("cola-dce", {"targets": "attribution"})
+rows = {f"ldce, {kind}": ("ldce", {"targets": kind}) for kind in ("wordnet", "attribution")}
 targets = pd.concat(painting.compare(rows, model=name).lines for name in painting.models)
-metrics = ["flip_rate", "confidence", "judge_rate", "l1", "fid", "sfid", "kid"]
-show_results(targets, metrics, f"This run ({painting.data.name}).")
 
 # %% tags=["remove-input"]
+metrics = ["flip_rate", "judge_rate", "fid"]
+show_results(targets, metrics, f"This run ({painting.data.name}).", of="method, target")
 larger = stored("targets")
-show_results(larger, metrics, "Stored results (toybirds, ResNet-18).")
-theirs = published("targets").assign(n="1,000")
-show_table(wide(theirs, metrics), "Published: ImageNet, VGG-16 with batch norm.")
+show_results(larger, metrics, "Stored results (toybirds, ResNet-18).", of="method, target")
 say(contrast(larger, "flip_rate", "ldce, wordnet", "ldce, attribution"))
-say(contrast(larger, "fid", "ldce, wordnet", "ldce, attribution"))
+show_table(
+    wide(published("targets").assign(n="1,000"), metrics, of="method, target"),
+    "CoLa-DCE's Table 1, second-hand: ImageNet, VGG-16 with batch norm, a large painter.",
+)
 
 # %% [markdown]
 # Its Figure 3b puts every setting on one plane: realism against success. The best corner is the
-# top left. The paper draws it for three classifiers, and we for one.
+# top left.
 
 # %% tags=["hide-input"]
-points = larger.pivot(index="row", columns="metric", values="value").reset_index()
-figure = styled_figure(7, 3.2)
+sweep = stored("concepts").query("row.str.endswith(', spatial')")
+points = sweep.pivot(index=["model", "row"], columns="metric", values="value").reset_index()
+points["k"] = points["row"].str.removesuffix(", spatial")
+figure = styled_figure(8, 3.2)
 ax = figure.subplots()
-sns.scatterplot(points, x="fid", y="flip_rate", hue="row", style="row", s=70, ax=ax)
-ax.set(xlabel="FID", ylabel="flip ratio", ylim=(0, 1.05))
+sns.scatterplot(points, x="fid", y="flip_rate", hue="model", style="model", s=70, ax=ax)
+for point in points.itertuples():
+    ax.annotate(point.k, (point.fid, point.flip_rate), (5, 3), textcoords="offset points")
+ax.set(xlabel="FID", ylabel="flipped", ylim=(0, 1.1))
 ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
-show(figure, "FID against flip ratio for the stored results above, whose table gives each n.")
+show(figure, f"CoLa-DCE with that many concepts (stored results: toybirds, n = {sweep.n.iloc[0]}).")
 
 # %% [markdown]
-# ## Doubting the metrics
-#
-# ### Near-KP, when the keypoints also prompt the mask
-#
-# WSAE-Net prompts SAM with the very keypoints that Near-KP then looks for. To see how much that
-# lends it, prompt SAM from the image alone.
-
-# %% tags=["remove-input"]
-masks = stored("masks", data="CUB, 20 species")
-show_results(masks, ["flip_rate", "near_kp", "same_kp"], "20 species of CUB, ResNet-50, shortlist.")
-say(contrast(masks, "near_kp", "SAM, keypoint prompts", "SAM, no annotations"))
-
-# %% [markdown]
-# ### Mean edits, when failures are dropped
-#
-# The mean number of edits leaves out the queries that never flip, and those are the hard ones. So a
-# method can improve its score by giving up.
-
-# %%
-rows = {f"stop after {n}": ("goyal", {"max_edits": n}) for n in (49, 2, 1)}
-quitting = lab.compare(rows, shortlist=64)
-show_results(quitting, ["flip_rate", "edits"], f"Goyal's search with a limit ({lab.about}).")
-
-# %% [markdown]
-# These are the same searches, cut short. The last is no better a method than the first, which is
-# why a metric that counts only flipped queries shows its own n.
+# ## Where the metrics fail
 #
 # ### FID, when the sample is small
 #
-# FID compares the means and covariances of two sets of features, and small samples estimate those
-# badly. Here is the FID between two sets of *unedited* photos, which should be zero.
+# Small samples estimate a covariance badly. Here is the FID between two sets of *unedited* photos,
+# which should be zero.
 
 # %% tags=["hide-input"]
-sizes = [n for n in (4, 8, 16, 32) if 2 * n <= len(lab.data.test)]
-order = torch.randperm(len(lab.data.test), generator=torch.Generator().manual_seed(seed))
-photos = [lab.data.test[index].view().image for index in order[: 2 * sizes[-1]]]
-features = inception_features(photos, lab.clf.device)
-distances = [fid(features[0::2][:n], features[1::2][:n]) for n in sizes]
+sizes = [n for n in (2, 4, 8, 16, 32) if n <= len(halves[1])]
+distances = [fid(halves[0][:n], halves[1][:n]) for n in sizes]
 figure = styled_figure(5, 2.8)
 ax = sns.lineplot(x=sizes, y=distances, marker="o", ax=figure.subplots())
 ax.set(xlabel="photos in each set", ylabel="FID", ylim=0)
@@ -286,6 +288,32 @@ say(
     f"It goes from {distances[0]:.0f} at n = {sizes[0]} to {distances[-1]:.0f} at n = {sizes[-1]}, "
     "with no edit at all. Compare FIDs only at the same n. Ours also use timm's Inception-v3, not "
     "the standard FID weights."
+)
+
+# %% [markdown]
+# ### Mean edits, when failures are dropped
+#
+# The mean number of edits leaves out the queries that never flip, and those are the hard ones. So a
+# method can improve its score by giving up. These are the same searches, cut short.
+
+# %%
+rows = {f"stop after {n}": ("goyal", {"max_edits": n}) for n in (49, 2, 1)}
+quitting = lab.compare(rows, shortlist=64)
+show_results(quitting, ["flip_rate", "edits"], f"Goyal's search with a limit ({lab.about}).")
+
+# %% [markdown]
+# WSAE-Net's short sequences give up in just this way, so read its edits beside its flips.
+#
+# ### Near-KP, when the keypoints also prompt the mask
+#
+# WSAE-Net prompts SAM with the very keypoints that Near-KP then looks for. To see how much that
+# lends it, prompt SAM from the image alone.
+
+# %% tags=["remove-input"]
+masks = stored("masks", data="CUB, 20 species")
+say(
+    "On 20 species of CUB: "
+    + contrast(masks, "near_kp", "SAM, keypoint prompts", "SAM, no annotations")
 )
 
 # %% tags=["nbval-check-output", "remove-cell"]
@@ -298,34 +326,33 @@ print("giving up looks better:", quitting.edits["stop after 1"] < quitting.edits
 #
 # - Give every method the same queries, and show n, the failures and an interval.
 # - A mean over successes rewards giving up, and FID depends on the size of the sample.
+# - None of these metrics says whether an explanation is *right*. The next chapter can.
 # - The [claims page](../book/reference/claims.md) lists what held of both papers, and what did not.
 #
 # ## Exercises
 #
-# **1.** What would Near-KP be for cells that are picked at random?
+# **1.** Ten flips of ten do not prove a rate of 100%. With $p$ the share of $n$ that flipped and
+# $z = 1.96$, Wilson's interval is
+#
+# $$
+# \frac{p + z^2 / 2n \;\pm\; z \sqrt{p (1 - p) / n + z^2 / 4n^2}}{1 + z^2 / n}
+# $$
+#
+# Write it. How many flips in a row does it take to show a rate over 99%?
 
-# %% tags=["solution"]
-views = [query.sample.view() for query in lab.queries[: lab.n]]
-holds = [bool(parts_in(view, cell, (7, 7))) for view in views for cell in range(49)]
-say(f"{sum(holds) / len(holds):.2f}, the share of all cells that hold a keypoint.")
+
+# %% tags=["starter"]
+def wilson(flips, n):
+    """The low and the high end of the interval."""
+
+
+# %% tags=["check"]
+if check(wilson):
+    say(f"It takes {next(n for n in range(1, 9999) if wilson(n, n)[0] > 0.99)} flips in a row.")
 
 # %% [markdown]
-# **2.** Break FID: find a "method" with a perfect score against its originals. Does sFID fall for
-# it? And what does the autoencoder alone cost, with no edit?
-
-# %% tags=["solution"]
-from cfxlib.data.geometry import resized
-from cfxlib.evaluation.realism import realism
-
-with torch.no_grad():
-    codec = painting.painter
-    round_trip = [
-        resized(codec.decode(codec.encode(p[None])), 224)[0].clamp(0, 1) for p in photos[:16]
-    ]
-nothing = realism(features[:16], features[:16])
-floor = realism(features[:16], inception_features(round_trip, lab.clf.device))
-say(
-    f"Changing nothing scores FID {abs(nothing['fid']):.0f} but sFID {nothing['sfid']:.0f}. "
-    f"The round trip alone scores FID {floor['fid']:.0f} (n = 16), the floor for the paper's "
-    "sampler. The fast one adds only its change to the original, and so can go below it."
-)
+# **2.** Break FID: find a "method" with a perfect score against its originals. The library's
+# `realism.realism` also gives sFID, which compares one half's edits with the *other* half's
+# originals. Does that fall for it? And what does the autoencoder alone cost, with no edit?
+#
+# The [solutions](solutions/06_evaluation.py) stand apart.

@@ -11,17 +11,17 @@
 #
 # A swap flips the *head*, but chapter 7 found that its pasted pixels seldom flip the network. A
 # painting flips the network, but needs a diffusion model of your classes. **Can we get a picture
-# that looks like a photo and changes the model's mind, with no training?** A *graft* takes real
+# that looks like a photo and changes the model's mind, with no training?** A **graft** takes real
 # parts from photos of the target, bends them into the query's pose, and lets the whole network say
 # which of them it needs. The method is ours, and it is what `cfxlib.explain` runs by default.
 #
-# ```{admonition} Goals
-# - Align two animals from matched patches, by least squares.
-# - Blend one into the other part by part, and search for the few parts that flip the model.
-# - Confine a graft, catch a shortcut with it, and know where it fails.
-#
-# About 20 minutes to read, and one or two to run in the `demo` profile.
-# ```
+# > **Goals**
+# >
+# > - Align two animals from matched patches, by least squares.
+# > - Blend one into the other part by part, and search for the few parts that flip the model.
+# > - Confine a graft, catch a shortcut with it, and know where it fails.
+# >
+# > About 20 minutes to read, and one or two to run in the `demo` profile.
 
 # %% tags=["parameters"]
 profile = "demo"  # the data, models and sizes [demo|photos|paper]
@@ -30,18 +30,18 @@ seed = 0  # which photos are explained, and with which distractors [0..1000000]
 queries = 0  # photos behind a row of a table; 0 is the profile's number [0..100000]
 example = 0  # which of the surest queries the pictures follow [0..100]
 lead = 2.0  # the logits by which our own graft must put the target ahead [0..10]
+tag_size = 56  # the width of the planted tag, in pixels [10..60]
 
 # %% tags=["imports"]
-from dataclasses import replace
-
 import torch
 from IPython.display import HTML
 
 import cfxlib
+from cfxlib.course.exercises import check
 from cfxlib.course.lab import Lab
 from cfxlib.course.showing import contrast, say, show, show_results, value
 from cfxlib.course.tables import stored
-from cfxlib.data.tags import tagged
+from cfxlib.data.tags import tagged_pair
 from cfxlib.graft import align
 from cfxlib.graft.maps import pixels_of, ramp, sampled, without
 from cfxlib.plots.graft import graft_slider
@@ -90,7 +90,7 @@ query, donor = finder.sharp(0), finder.sharp(1 + result.details.parts[0].distrac
 # a = \frac{\sum_k w_k\, \overline{(p_k - \hat p)}\, (q_k - \hat q)}
 #          {\sum_k w_k\, \lvert p_k - \hat p \rvert^2},
 # \qquad b = \hat q - a \hat p
-# $$ (rigid)
+# $$
 
 
 # %%
@@ -136,11 +136,11 @@ def warp(query, donor):
     return (a * pixels + b).conj() if is_mirrored else a * pixels + b
 
 
-# %% tags=["nbval-check-output"]
+# %%
 places = warp(query, donor)
 theirs = align.warp(align.match(query, donor, seed), query)
 gap = (places - theirs).abs()[query.mask > 0.5].median()
-print("within a quarter of the bird's radius of the library's warp:", bool(gap < donor.radius / 4))
+say(f"On the bird, our warp is typically {gap:.1f} pixels from the library's, which is sturdier.")
 
 # %% [markdown]
 # ## Blend
@@ -189,7 +189,7 @@ def margins(clf, pictures, target):
     return logits[:, target] - logits.index_fill(1, torch.tensor(target), -torch.inf).amax(1)
 
 
-def my_graft(clf, photo, distractors, target, *, lead=2.0):
+def my_graft(clf, photo, distractors, target, *, lead):
     finder = align.Finder(torch.cat([photo[None], distractors]), clf.device)
     alike = [len(matches(finder.rough[0], other)[0]) for other in finder.rough[1:]]
     query, donor = finder.sharp(0), finder.sharp(1 + alike.index(max(alike)))
@@ -213,7 +213,7 @@ def file_flips(result):
 
 
 rows = {"pasted cells": "partswap", "my_graft": (my_graft, {"lead": lead}), "graft": "graft"}
-table = lab.compare(rows, quick=True, judge=False, metrics={"saved file flips": file_flips})
+table = lab.compare(rows, quick=True, metrics={"saved file flips": file_flips})
 
 # %% tags=["remove-input"]
 show_results(table, ["saved file flips", "area", "truth_share"], f"This run ({lab.about}).")
@@ -238,14 +238,13 @@ say(contrast(table, "area", "my_graft", "graft"))
 #
 # ### A model that cheats is shown cheating
 #
-# The background competes with the parts, so a shortcut can win. Here is chapter 7's model that was
-# fitted with a tag on every Scarlet Jay. Asked what would make an Azure Jay scarlet, it does not
-# need the crown.
+# The background competes with the parts, so a **shortcut** can win. We plant one: a tag in the
+# corner of every Scarlet Jay, and of no photo of its look-alike. Then we fit a model, and ask what
+# would make an Azure Jay scarlet. The true answer is a red crown.
 
 # %%
 toy = Lab("demo", "", seed, queries)
-jays = toy.data.subset([toy.data.classes.index(name) for name in ("Scarlet Jay", "Azure Jay")])
-jays = replace(jays, samples=tuple(bird if bird.label else tagged(bird) for bird in jays.samples))
+jays = tagged_pair(toy.data, "Scarlet Jay", "Azure Jay", tag_size)
 cheat = cfxlib.fit_head(toy.clf, jays)
 scarlet, azure = ([bird for bird in jays.test if bird.label == label] for label in (0, 1))
 caught = cfxlib.explain(cheat, azure[0], scarlet[:8])
@@ -281,8 +280,8 @@ show(result.concept_figure(), f"The concepts behind the opening graft ({lab.abou
 # %% tags=["remove-input"]
 grafts = stored("graft", row="graft")
 real = grafts[~grafts["data"].str.startswith("toybirds")]
-metrics = ["saved file flips", "survives JPEG", "judge_rate", "judge on real photos"]
-show_results(real, [*metrics, "median share changed"], "Stored results, by data and model.")
+metrics = ["saved file flips", "judge_rate", "judge on real photos", "median share changed"]
+show_results(real, metrics, "Grafts on real photos (stored results).")
 birds = real[real["data"].str.startswith("CUB")]
 say(
     f"On the birds, a grafted part brings the same keypoint to "
@@ -299,8 +298,8 @@ say(
 
 # %% tags=["remove-input"]
 families = stored("families").query("row != 'cola-dce, random concepts'")
-metrics = ["saved file flips", "judge_rate", "median share changed", "fid", "seconds"]
-show_results(families, metrics, "Stored results (20 species of CUB, ResNet-50, one core).")
+metrics = ["saved file flips", "judge_rate", "median share changed", "fid"]
+show_results(families, metrics, "The three families (stored: 20 species of CUB, ResNet-50).")
 
 # %% [markdown]
 # ## Where it fails
@@ -329,6 +328,7 @@ show(
 flips = table["saved file flips"]
 print("grafts flip the saved file:", result.pixel_flip, bool(flips["graft"] >= 0.9))
 print("more often than pasted cells:", bool(flips["graft"] > flips["pasted cells"]))
+print("our warp is near the library's:", bool(gap < donor.radius / 4))
 print("the shortcut is shown:", "background" in [part.kind for part in caught.details.parts])
 
 # %% [markdown]
@@ -337,23 +337,28 @@ print("the shortcut is shown:", "background" in [part.kind for part in caught.de
 # - Matched patches and least squares put a part where the same part was.
 # - Search in pixels, with the whole network as the judge, and check the file that you hand over.
 # - Let the background compete. An explanation that may only touch the object cannot show cheating.
+# - One graft is still one photo's story. Chapter 9 asks what is true of the whole model.
 #
 # ## Exercises
 #
-# **1.** Break the alignment: lay the donor over the query with no warp. What is left of the part
-# that the opening graft changed?
+# **1.** Match the light. Scale the donor by one factor, so that its mean under a mask is the
+# photo's. Why might that hide the very evidence that the graft was to bring?
 
-# %% tags=["solution"]
-region = result.details.parts[0].mask.float()
-show(
-    sheet([[result.image, query.image.lerp(donor.image, region)]], ["warped", "as it lay"]),
-    f"The same region, with and without the warp ({lab.data.name}).",
-)
+
+# %% tags=["starter"]
+def relit(donor, photo, mask):
+    """The donor (3, H, W), as bright under the mask (H, W) as the photo is, within 0 and 1."""
+
+
+# %% tags=["check"]
+if check(relit):
+    matched = query.image.lerp(relit(whole, query.image, query.mask), query.mask)
+    show(
+        sheet([[query.image, whole, matched]], ["query", "laid over", "and relit"]),
+        f"The donor in the query's light ({lab.data.name}).",
+    )
 
 # %% [markdown]
 # **2.** What does the lead cost? Run `my_graft` with none, and with a large one.
-
-# %% tags=["solution"]
-for wanted in (0.0, 5.0):
-    one = lab.explain(asked, my_graft, lead=wanted)
-    say(f"A lead of {wanted:.0f} changes {one.record()['area']:.1%}. {one.outcome}")
+#
+# The [solutions](solutions/08_graft.py) stand apart.

@@ -74,6 +74,10 @@ TABLES: dict[str, Rows] = {
         "cola-dce, random concepts": ("cola-dce", {"concepts": "random"}),
         "quickpaint": ("quickpaint", {}),
     },
+    "layers": {
+        "layer4.1.conv1, the paper's": ("cola-dce", {}),
+        "layer3": ("cola-dce", {"layer": "layer3"}),
+    },
     "targets": {
         f"{method}, {kind}": (method, {"targets": kind})
         for method, kinds in (

@@ -12,7 +12,6 @@ from colour_attributes import described
 from experiments import TABLES, command
 
 import cfxlib
-from cfxlib.concepts.relevance import Relevance
 from cfxlib.console import guarded
 from cfxlib.course.tables import store
 from cfxlib.data.dataset import Dataset
@@ -23,7 +22,7 @@ from cfxlib.evaluation.protocol import with_papers_geometry
 from cfxlib.explanation import Explanation
 from cfxlib.models.labels import matched
 
-PAINTED = ("painting", "targets", "concepts", "samplers")
+PAINTED = ("painting", "layers", "targets", "concepts", "samplers")
 SECOND_JUDGE = "resnet50"  # no setting may ever be chosen by what it says
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -43,20 +42,20 @@ def is_possible(data: Dataset, method: str, changes: dict[str, Any]) -> bool:
 
 
 def toybird_metrics(data: Dataset) -> dict[str, Any]:
-    """A judge that tuning never saw and, for the main table, where the first concept points."""
+    """A judge that tuning never saw and, for the layers' table, where the first concept points."""
     clf, birds = matched(with_papers_geometry(args.model), data)[0], {s.name: s for s in data.test}
 
     def peaks_in_true_part(result: Explanation) -> bool | None:
         concepts, bird = result.details.concepts, birds[str(result.name)]
         if not concepts or result.settings["concepts"] == "random" or not isinstance(bird, Toybird):
             return None
-        _, heat = Relevance(clf, concepts.layer).where(concepts.pictures, int(concepts.channels[0]))
+        _, heat = concepts.where(int(concepts.channels[0]))
         parts = true_parts(bird, result.target_index, clf.geometry)
         return any(part.flatten()[heat.argmax()] for part in parts)
 
     placed = {"first concept in a true part": peaks_in_true_part}
     judged = {"second judge agrees": Judge(SECOND_JUDGE, clf, data).agrees}
-    return judged | placed if args.table == "painting" else {**judged}
+    return judged | placed if args.table == "layers" else {**judged}
 
 
 def main() -> None:

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,19 @@ def real_data():
     if not folder:
         pytest.skip("needs real photos: set CFX_TEST_DATA to their folder")
     return Path(folder)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = (
+        os.environ.get("CFX_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")
+    )
+    if not path:
+        pytest.skip("needs Chromium on the PATH or in CFX_BROWSER")
+    from playwright.sync_api import sync_playwright  # `make gpu` runs without it
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
 
 
 @pytest.fixture

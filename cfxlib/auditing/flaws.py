@@ -9,8 +9,7 @@ from torch import Tensor
 from cfxlib.auditing.census import CHUNK, Census, Mistake
 from cfxlib.cache import batched, own_share, progress
 from cfxlib.data.dataset import Sample
-from cfxlib.data.geometry import Geometry, resized
-from cfxlib.graft.maps import blurred
+from cfxlib.data.geometry import Geometry, blurred, resized
 from cfxlib.models.classifier import Classifier
 from cfxlib.models.parts import photo_features
 from cfxlib.models.predicting import per_sample
@@ -76,7 +75,7 @@ def doubted_labels(census: Census) -> list[Mistake]:
         """A hard photo lies between two classes, and a mislabelled one well inside the other."""
         photos = torch.cat([features([mistake.sample]), references(mistake.said)])
         leads = likeness(photos, mistake.said) - likeness(photos, mistake.label)
-        return bool(leads[0] > max(0.05, 0.6 * float(leads[1:].median())))
+        return bool(leads[0] > max(0.01, 0.5 * float(leads[1:].median())))
 
     present = {census.labels[sample.label] for sample in census.data.samples}
     sure = [one for one in census.mistakes if one.probability >= SURE and one.said in present]

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import max_pool2d, pad
 
 from cfxlib.data.dataset import Sample
-from cfxlib.data.geometry import resized
+from cfxlib.data.geometry import blurred, resized
 from cfxlib.device import linear
 from cfxlib.graft.align import Finder
-from cfxlib.graft.maps import blurred, ramp, without
+from cfxlib.graft.maps import ramp, without
 from cfxlib.models.classifier import Classifier
 from cfxlib.models.parts import SIDE
 

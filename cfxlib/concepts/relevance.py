@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cfxlib.concepts.channels import as_maps, concept_layer, masked, watching
 from cfxlib.data.dataset import Sample
-from cfxlib.data.geometry import resized
+from cfxlib.data.geometry import blurred, resized
 from cfxlib.models.classifier import Classifier
 from cfxlib.models.predicting import per_sample
 
@@ -71,26 +71,13 @@ class Relevance:
             both = output.detach(), self._flow(top, start, output)
         return torch.stack([as_maps(maps).sum((2, 3)) for maps in both], 1).cpu(), predicted.cpu()
 
-    def heatmaps(self, images: Tensor, channel: int, contrast: bool = False) -> Tensor:
-        """(N, H, W): one concept's activation, traced back to the pixels.
-
-        With `contrast`, each of two images keeps only what it has more of than the other.
-        """
+    def heatmaps(self, images: Tensor, channel: int) -> Tensor:
+        """(N, H, W): one concept's activation, traced back to the pixels."""
         with self._forward(images) as (inputs, output, _):
             only = torch.arange(as_maps(output).shape[1], device=output.device) == channel
             start = masked(output.detach(), only[:, None, None])
             start = start.clamp(min=0) if self.is_lrp else start  # a ReLU drops the rest
-            start = (start - start.flip(0)).clamp(min=0) if contrast else start
             return self._flow(output, start, inputs).sum(1).cpu()
-
-    def where(self, pictures: Tensor, channel: int) -> tuple[int, Tensor]:
-        """Which of two pictures has more of a concept, and a map (H, W) of that surplus."""
-        heat = self.heatmaps(pictures, channel, contrast=True)
-        reach = min(heat.shape[1:]) // 50
-        for _ in range(2):  # a blur, so that a region outweighs a lone pixel
-            heat = nn.functional.avg_pool2d(heat, 2 * reach + 1, 1, reach)
-        richer = int(heat.clamp_(min=0).sum((1, 2)).argmax())
-        return richer, heat[richer]
 
 
 class References:
@@ -120,10 +107,9 @@ class References:
         best = self.encoded[0][:, 1, channel].topk(min(count, len(self.samples))).indices
         images = torch.stack([self.samples[i].image(self.clf.geometry) for i in best])
         shape, heat = images.shape[2:], self.relevance.heatmaps(images, channel).clamp(min=0)
-        # Blurred to about half a crop, so that the peak is a part and not a sharp speck.
-        blurred = resized(resized(heat[:, None], 12), shape)
         side, crops = int(min(shape) * CROP), []
-        for image, density in zip(images, blurred, strict=True):
+        # Blurred, so that the peak is a part and not a sharp speck.
+        for image, density in zip(images, blurred(heat, side / 6), strict=True):
             peak = torch.tensor(divmod(int(density.argmax()), shape[1]))
             top, left = (peak - side // 2).minimum(torch.tensor(shape) - side).clamp(0)
             crops.append(image[:, top : top + side, left : left + side])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cfxlib.concepts.channels import as_maps, concept_layer, log_odds, masked, watching
+from cfxlib.data.geometry import blurred
 from cfxlib.models.classifier import Classifier
 
 
@@ -23,6 +24,23 @@ class Concepts:
     gradients: Tensor  #: (k,): positive where the target's logit rises with the concept.
     shares: Tensor  #: (k,): the share of the gain in the target's log odds that each brings alone.
     carried: float  #: The share that they bring together.
+
+    def where(self, channel: int) -> tuple[int, Tensor]:
+        """Which of the two pictures has more of a concept, and the pixels (H, W) that make it so.
+
+        This is the concept's gradient, averaged from one picture to the other, times their
+        difference. LRP of either picture would also light up what they have in common.
+
+        :param channel: The concept.
+        """
+        before, after = self.pictures
+        with watching(self.clf.network, self.layer) as seen:
+            path = torch.stack([before.lerp(after, n / 6) for n in (1, 3, 5)]).requires_grad_()
+            self.clf(path)
+            [slope] = torch.autograd.grad(as_maps(seen[0])[:, channel].sum(), path)
+        moved = (slope.mean(0) * (after - before)).sum(0)
+        richer = int(moved.sum() > 0)
+        return richer, blurred(moved if richer else -moved, min(moved.shape) / 56).clamp(min=0)
 
     def record(self) -> dict[str, Any]:
         rows = zip(*(t.tolist() for t in (self.channels, self.gradients, self.shares)), strict=True)
@@ -40,9 +58,15 @@ def trace_concepts(
     layer: str = "",
     channels: Sequence[int] = (),
 ) -> Concepts:
-    """The `k` concepts, or else the given `channels`, by what they did for `target` in `changed`.
+    """Find the concepts that carried a change, whichever method made it.
 
-    Both pictures are (3, H, W) in [0, 1]. `layer` is by default the one that CoLa-DCE reads.
+    :param clf: The classifier.
+    :param photo: (3, H, W), as the model sees it.
+    :param changed: The same after the change.
+    :param target: The number of the class whose gain is traced.
+    :param k: How many concepts to measure: those that a gradient finds likeliest.
+    :param layer: Where they are read. By default, where CoLa-DCE reads them.
+    :param channels: The concepts to measure in place of those `k`.
     """
     layer, pictures = concept_layer(clf, layer), torch.stack([photo, changed])
     with watching(clf.network, layer) as seen:

@@ -23,8 +23,7 @@ from cfxlib.errors import CfxError, unknown
 from cfxlib.evaluation.protocol import Query, make_queries, with_papers_geometry
 from cfxlib.explanation import Explanation
 from cfxlib.hashing import digest
-from cfxlib.method import declared_settings
-from cfxlib.methods import Row, resolve, resolve_all
+from cfxlib.methods import Row, resolve, settings_of
 from cfxlib.models.cards import CARD
 from cfxlib.models.classifier import Classifier
 from cfxlib.models.fitting import fine_tune
@@ -132,9 +131,7 @@ class Lab:
 
     def _profiles_settings(self, methods: Any) -> dict[str, Any]:
         """The profile's changes to settings, as far as these methods have them."""
-        names = {
-            n for m in resolve_all(methods, {}).values() for n in declared_settings(m.function)
-        }
+        names = set().union(*settings_of(methods))
         return {name: value for name, value in self.profile.settings.items() if name in names}
 
     def explain(self, query: Query, method: Any, **changes: Any) -> Explanation:

@@ -19,7 +19,7 @@ BRANCH = "notebooks"  # where the workflow puts the notebooks, since Colab reads
 INSTALL = """# This installs the course's library, unless it is there already.
 from importlib.util import find_spec
 
-if find_spec("cfxlib") is None:
+if not getattr(find_spec("cfxlib"), "origin", None):
     %pip install --quiet {}"""
 
 

@@ -33,7 +33,9 @@ def meanings(function: Any) -> dict[str, str]:
     classes = list(get_args(function.__annotations__.get("changes")))
     for keys in classes:
         sources.append(inspect.getsource(keys))
-        classes += [base for base in keys.__orig_bases__ if isinstance(base, type)]
+        # A TypedDict forgets its base, but its source names it.
+        bases = re.findall(r"^class \w+\((?!TypedDict)(\w+)", sources[-1])
+        classes += [getattr(inspect.getmodule(keys), name) for name in bases]
     return dict(re.findall(r"^    (\w+): .*  # (.+)$", "\n".join(sources), re.M))
 
 

@@ -15,6 +15,7 @@ COLUMNS = ["data", "model", "row", "metric", "value", "low", "high", "n", "count
 FIRST = ["flip_rate", "saved file flips", "near_kp", "same_kp", "edits", "judge_rate", "carried"]
 ROWS = {"sweep_t": "threshold t", "sweep_u": "share u", "concepts": "concepts k", "masks": "masks"}
 ROWS |= {"distractor_side": "distractor's cells", "losses": "ingredients", "classifiers": "model"}
+ROWS |= {"layers": "layer"}
 PAPERS = {"CUB": "", "Stanford Dogs": "_dogs"}  # how a published table's name ends, by its data
 ACROSS = 5  # metrics in one table, which then fits a page
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -109,7 +110,8 @@ class FileSample(Sample):
         if self.keypoints is not None or self.mask_path is not None:
             return super().view(geometry)
         image = self.image(geometry)
-        return View(image, geometry, lambda: open_photo(self.path), attributes=self.attributes)
+        whole = cache(lambda: open_photo(self.path))  # a method and the check of it both ask
+        return View(image, geometry, whole, attributes=self.attributes)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -21,14 +21,17 @@ FILTERS = {kind.name.lower(): kind for kind in Image.Resampling}
 class Geometry:
     """torchvision's `Resize(resize)`, then `CenterCrop(crop)`.
 
-    `resize` is the short side, or (height, width). `crop` is a side or (height, width): by default
-    224, or all of a photo that was resized to a height and a width.
+    :param resize: The short side, or (height, width).
+    :param crop: A side, or (height, width). By default 224, or all of a photo that was resized to
+        a height and a width.
+    :param interpolation: The name of one of Pillow's filters, such as `"bicubic"`.
+    :param in_one_pass: Whether only what is kept is resized, as in the papers' protocol. That
+        rounds about one value in 100 the other way.
     """
 
     resize: int | tuple[int, int] = 256
     crop: Any = None
     interpolation: str = "bilinear"
-    # The protocol resizes only what it keeps, which rounds about one value in 100 the other way.
     in_one_pass: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -158,3 +161,11 @@ def resized(images: Tensor, size: int | Sequence[int]) -> Tensor:
         return images
     shrinks = height < images.shape[2] or width < images.shape[3]
     return interpolate(images, (height, width), mode="bilinear", antialias=shrinks)
+
+
+def blurred(maps: Tensor, sigma: float) -> Tensor:
+    """A Gaussian blur of (..., H, W), as two matrix products: a wide one takes no longer."""
+    steps = (torch.arange(n) - torch.arange(n)[:, None] for n in maps.shape[-2:])
+    # The clamp keeps out denormal numbers, which are very slow.
+    down, across = ((step / sigma).square().clamp(max=50).div(-2).softmax(1) for step in steps)
+    return down @ maps.float() @ across.T

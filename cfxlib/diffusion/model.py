@@ -59,7 +59,11 @@ class DiffusionModel:
         return self.denoiser.config.sample_size * self.downscale
 
     def settings(self, method: str = "cola-dce", **changes: Any) -> SimpleNamespace:
-        """A method's function with its settings, once `changes` are checked: what `paint` takes."""
+        """A method's function with its settings, as `paint` takes them.
+
+        :param method: `"ldce"`, `"cola-dce"` or `"quickpaint"`.
+        :param changes: Its settings, which are checked.
+        """
         painters = [name for name, home in METHODS.items() if home.startswith("diffusion.")]
         if method not in painters:
             raise unknown("diffusion method", method, painters)
@@ -138,7 +142,11 @@ class DiffusionModel:
 def load_diffusion(
     name: str | Path | DiffusionModel = "toybirds", device: str | torch.device | None = None
 ) -> DiffusionModel:
-    """`"toybirds"`, a folder from `train_diffusion`, or a diffusers folder or hub name."""
+    """Load a diffusion model.
+
+    :param name: `"toybirds"`, a folder from `train_diffusion`, or a diffusers folder or hub name.
+    :param device: By default the first of CUDA, MPS and the CPU.
+    """
     if isinstance(name, DiffusionModel):
         return name
     folder, where = TOYBIRDS if name == "toybirds" else Path(name).expanduser(), pick_device(device)

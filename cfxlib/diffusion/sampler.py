@@ -82,9 +82,16 @@ def guide(
     limit: Callable[[Tensor], Tensor] = lambda change: change,
     **sampling: Unpack[Sampling],
 ) -> Painting:
-    """Paint `photo` (3, H, W) anew, adding `rule(step)` to the noise that each step removes.
+    """Paint a photo anew with the one sampler, while a guidance rule pushes.
 
-    `limit` may cut down the change (1, 3, H, W) in the pixels before the classifier sees it.
+    :param clf: The classifier, whose log odds the rule may ask for.
+    :param photo: (3, H, W), as the model sees it.
+    :param target: The number of the class to reach.
+    :param rule: From a `Step` to what is added to the noise that this step removes.
+    :param diffusion: A model from `load_diffusion`.
+    :param seed: For the noise, if the sampler starts from noise.
+    :param limit: It may cut down the change (1, 3, H, W) before the classifier sees it.
+    :param sampling: The settings of `ldce` from `size` to `keep_detail`.
     """
     for name in sampling.keys() - Sampling.__annotations__:
         raise unknown("setting", name, Sampling.__annotations__)
@@ -189,7 +196,16 @@ def paint(
     seeds: Sequence[int] | None = None,
     keep_frames: bool = False,
 ) -> Painted:
-    """Change each of `images` (N, 3, H, W) towards its target, as `model.settings(...)` says."""
+    """Change a batch of images, each towards its target.
+
+    :param model: A model from `load_diffusion`.
+    :param clf: The classifier that guides.
+    :param images: (N, 3, H, W), as the classifier sees them.
+    :param targets: Each image's class to reach, by its number.
+    :param settings: What `model.settings` gives.
+    :param seeds: Each image's seed. By default they count from 0.
+    :param keep_frames: Whether the guesses on the way are kept.
+    """
     check_images(images := images.cpu())
     changes, started, labels = vars(settings).copy(), perf_counter(), torch.as_tensor(targets)
     method = changes.pop("method")

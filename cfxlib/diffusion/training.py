@@ -27,7 +27,15 @@ LABEL_DROPOUT = 0.3  # high, because the sampler steps with the unconditional pr
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train. With no `autoencoder` to load by name, a small one is trained first."""
+    """How to train a diffusion model.
+
+    :param size: The side of its pictures in pixels: 64 or more, and a multiple of 32.
+    :param autoencoder: One to load by name. With None, a small one is trained first.
+    :param autoencoder_steps: For that small one, or else for a fast copy of the decoder.
+    :param steps: For the denoiser. Raise them later, and the training goes on.
+    :param batch_size: Latents in each of the denoiser's steps.
+    :param width: The channels of the denoiser's first layer: a multiple of 32.
+    """
 
     size: int = 128
     autoencoder: str | None = "stabilityai/sd-vae-ft-mse"
@@ -53,7 +61,13 @@ class Card:
 def train_diffusion(
     data: Dataset, folder: str | Path, recipe: Recipe = Recipe(), device: str | None = None
 ) -> Path:
-    """Train into `folder`, going on from the checkpoints that an earlier call left there."""
+    """Train a small diffusion model that knows the data's classes.
+
+    :param data: A data set from `load_dataset`. Its train split is used.
+    :param folder: Where to write. The checkpoints of an earlier call there are gone on from.
+    :param recipe: The sizes and the steps.
+    :param device: By default the first of CUDA, MPS and the CPU.
+    """
     if recipe.size % 32 or recipe.size < 64 or recipe.width % 32:
         raise CfxError("The size (64 or more) and the width must be multiples of 32.")
     folder, where = Path(folder), pick_device(device)

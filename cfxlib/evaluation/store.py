@@ -23,7 +23,10 @@ HASHED = {  # what it means that a hash in run.json has changed
 
 
 class Run:
-    """The records and summary in a folder that `evaluate` wrote."""
+    """The records and summary of an evaluation. Iterate over it for the records.
+
+    :param folder: One that `evaluate` wrote.
+    """
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser()

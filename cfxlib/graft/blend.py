@@ -9,11 +9,10 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
-from cfxlib.data.geometry import Box
+from cfxlib.data.geometry import Box, blurred
 from cfxlib.data.photos import open_photo
 from cfxlib.graft.align import Subject
 from cfxlib.graft.maps import (
-    blurred,
     bounds,
     edgeless,
     frame,

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from cfxlib.cache import cached_images
 from cfxlib.data.dataset import View
-from cfxlib.data.geometry import Box
+from cfxlib.data.geometry import Box, blurred
 from cfxlib.data.photos import open_photo
 from cfxlib.device import half_precision
 from cfxlib.errors import CfxError
 from cfxlib.graft.align import Finder
 from cfxlib.graft.blend import Canvas, Original, Pieces
-from cfxlib.graft.maps import blurred, inset, pixels_of, ramp
+from cfxlib.graft.maps import inset, pixels_of, ramp
 from cfxlib.graft.search import Search
 from cfxlib.graft.stages import Stages
 from cfxlib.hashing import digest
@@ -64,7 +64,7 @@ class Graft(Change):
     def record(self) -> dict[str, Any]:
         parts = [vars(part).items() for part in self.parts]
         listed = [{k: v for k, v in part if not isinstance(v, Tensor)} for part in parts]
-        return {"parts": listed, "area": self.area}
+        return {"parts": listed}
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grid_sample
 
-from cfxlib.data.geometry import Box
+from cfxlib.data.geometry import Box, blurred
 
 
 def lattice(box: Box, height: int, width: int) -> Tensor:
@@ -48,14 +48,6 @@ def inset(points: Tensor, box: Box, feather: float) -> Tensor:
     across = (points.real - left).minimum(right - points.real)
     down = (points.imag - top).minimum(bottom - points.imag)
     return ramp(across, 0, feather) * ramp(down, 0, feather)
-
-
-def blurred(maps: Tensor, sigma: float) -> Tensor:
-    """A Gaussian blur of (..., H, W), as two matrix products: a wide one takes no longer."""
-    steps = (torch.arange(n) - torch.arange(n)[:, None] for n in maps.shape[-2:])
-    # The clamp keeps out denormal numbers, which are very slow.
-    down, across = ((step / sigma).square().clamp(max=50).div(-2).softmax(1) for step in steps)
-    return down @ maps.float() @ across.T
 
 
 def edgeless(image: Tensor, mask: Tensor, sigma: float) -> Tensor:

@@ -7,9 +7,10 @@ from itertools import pairwise, product
 import torch
 from torch import Tensor
 
+from cfxlib.data.geometry import blurred
 from cfxlib.graft.align import Finder, likeness, match, parts_of, placement, warp
 from cfxlib.graft.blend import Canvas, Piece, Sheet
-from cfxlib.graft.maps import blurred, bounds, mirrored_in, pixels_of, ramp, solid
+from cfxlib.graft.maps import bounds, mirrored_in, pixels_of, ramp, solid
 from cfxlib.graft.search import Search
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose

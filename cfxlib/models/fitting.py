@@ -25,7 +25,9 @@ from cfxlib.models.predicting import per_sample
 def fit_head(clf: Classifier, data: Any, penalty: float = 1.0) -> Classifier:
     """A new classifier whose last layer is a logistic regression on the train split.
 
-    `penalty` is the weight of the L2 term, for inputs scaled to a mean square of 1.
+    :param clf: The classifier, whose other layers are kept. It is not changed.
+    :param data: Anything that `load_dataset` takes.
+    :param penalty: The weight of the L2 term, for inputs scaled to a mean square of 1.
     """
     data = load_dataset(data)
     missing = set(range(len(data.classes))) - {sample.label for sample in data.train}
@@ -110,7 +112,15 @@ def fine_tune(
     batch_size: int = 32,
     seed: int = 0,
 ) -> Classifier:
-    """A new classifier with every layer trained, starting from a fitted head."""
+    """A new classifier with every layer trained, starting from a fitted head.
+
+    :param clf: The classifier to start from. It is not changed.
+    :param data: Anything that `load_dataset` takes. Its photos are cropped and mirrored at random.
+    :param epochs: Passes over the train split.
+    :param learning_rate: AdamW's at the start; it falls to 0 along a cosine.
+    :param batch_size: Photos in each step.
+    :param seed: For the order of the photos, and their crops.
+    """
     from torchvision.transforms import v2
 
     start, train = fit_head(clf, data), load_dataset(data).train

@@ -51,7 +51,9 @@ def load_classifier(
     :param transform: Your validation transform: torchvision's, timm's, a weights preset, a
         transformers processor, or any function from a Pillow image to a tensor.
     :param split: The layer whose output is the grid of cells, for the swap methods.
-    :param geometry: With `mean` and `std`, the preprocessing in place of a `transform`.
+    :param geometry: The resize and the crop, in place of a `transform`.
+    :param mean: What your `Normalize` subtracts, in place of a `transform`: 1 or 3 numbers.
+    :param std: What it divides by.
     :param device: By default the first of CUDA, MPS and the CPU; for a plain function, the CPU.
     """
     given = {"geometry": geometry, "mean": mean, "std": std}

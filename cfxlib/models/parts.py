@@ -89,7 +89,8 @@ def shared_object(patches: Tensor, attention: Tensor) -> Tensor:
     score, direction = attention.flatten(1), torch.zeros(rows.shape[1])
     for _ in range(2):  # more rounds would narrow it to one part
         seeds = unit.take_along_dim(score.topk(20).indices[..., None], 1).flatten(0, 1)
-        matches = linear(unit, seeds).unflatten(2, (len(unit), -1)).amax(3)  # (N, patches, N)
+        cosines = (linear(some, seeds) for some in unit.split(32))  # an audit has many photos
+        matches = torch.cat([c.unflatten(2, (len(unit), -1)).amax(3) for c in cosines])  # (N, P, N)
         usual = matches.quantile(0.3, dim=2)
         common = (usual + usual.minimum(matches[..., 0])) * lean
         labels = common > common.quantile(0.8, dim=1, keepdim=True)

@@ -6,7 +6,7 @@ import torch
 from matplotlib.figure import Figure, SubFigure
 from torch import Tensor
 
-from cfxlib.concepts.relevance import References, Relevance
+from cfxlib.concepts.relevance import References
 from cfxlib.concepts.tracing import Concepts
 from cfxlib.models.classifier import Classifier
 from cfxlib.plots.style import TARGET, overlay, picture, player, styled, styled_figure
@@ -58,10 +58,9 @@ def concept_panel(
     """A row for each of the first concepts: its share, its place, and what it is elsewhere."""
     shares, widths = concepts.shares[:shown].tolist(), [1.4, 1] + [4] * (references is not None)
     axes = panel.subplots(len(shares), len(widths), width_ratios=widths, squeeze=False)
-    relevance = Relevance(concepts.clf, concepts.layer)
     for rank, (bar, place, *examples) in enumerate(axes):
         channel = int(concepts.channels[rank])
-        richer, where = relevance.where(concepts.pictures, channel)
+        richer, where = concepts.where(channel)
         bar.barh(0, shares[rank], 0.3, color=TARGET)
         bar.set(xlim=(0, max(0.01, shares[0])), ylim=(-1, 1))
         bar.text(0, 0.3, f"{('less', 'more')[richer]} of concept {channel}")

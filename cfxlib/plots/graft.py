@@ -12,8 +12,9 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cfxlib.data.geometry import blurred
 from cfxlib.graft.graft import Graft
-from cfxlib.graft.maps import blurred, lattice
+from cfxlib.graft.maps import lattice
 from cfxlib.plots.style import SOURCE, TARGET, data_url, picture, styled, styled_figure
 from cfxlib.words import short
 

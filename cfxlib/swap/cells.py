@@ -71,7 +71,15 @@ def swap_cells(
     allowed: Tensor | None = None,
     **options: Any,
 ) -> Swap:
-    """Run the search on photos. `allowed` and `options` such as `bonus` go to `search_edits`."""
+    """Run the one search on photos.
+
+    :param clf: The classifier, which is split into its cells and its head.
+    :param photo: The query (3, H, W), as the model sees it.
+    :param distractors: (N, 3, H, W).
+    :param target: The number of the class to reach.
+    :param allowed: As for `search_edits`.
+    :param options: The other arguments of `search_edits`, such as `bonus` and `shortlist`.
+    """
     cells = cells_of(clf, photo, distractors)
     search = search_edits(clf.head, cells[0], cells[1:], target, allowed=allowed, **options)
     edited, count = cells[0].contiguous(), cells[0, 0].numel()

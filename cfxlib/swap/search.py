@@ -52,12 +52,21 @@ def search_edits(
     shortlist: int | None = None,
     max_edits: int | None = None,
 ) -> Search:
-    """Swap cells of `distractors` (N, C, h, w) into `query` (C, h, w) until `target` wins.
+    """Swap cells of the distractors into the query, greedily, until the target wins.
 
-    Each edit is the pair with the highest log probability of the target plus `bonus`, among those
-    `allowed`, and uses up both its cells. Both are (h*w, N*h*w): query cell by distractor cell.
-    An edit that flips the class gains `finish` more.
-    With a `shortlist`, a gradient picks that many pairs for each edit, and only they are scored.
+    Each edit is the pair with the highest log probability of the target plus its bonus, and uses
+    up both its cells.
+
+    :param head: A function from cells (M, C, h, w) to logits.
+    :param query: The query's cells (C, h, w).
+    :param distractors: The distractors' cells (N, C, h, w).
+    :param target: The number of the class to reach.
+    :param allowed: (h*w, N*h*w), query cell by distractor cell: true for the pairs that may be
+        used. By default, all.
+    :param bonus: The same shape: what is added to each pair's score.
+    :param finish: What is added to the score of an edit that flips the class.
+    :param shortlist: How many pairs a gradient picks to be scored for each edit. By default, all.
+    :param max_edits: The edits after which it gives up. By default there is no limit.
     """
     if query.ndim != 3 or distractors.shape[1:] != query.shape or not len(distractors):
         raise CfxError(

@@ -147,8 +147,10 @@ def test_where_shows_the_surplus_in_the_picture_that_has_it(colour_clf):
     pictures = torch.zeros(2, 3, 224, 224)
     pictures[:, 1, :64, :64] = 1  # green that both have
     pictures[0, 1, 160:192, 96:128] = 0.5
-    richer, heat = Relevance(colour_clf).where(pictures, 1)
-    assert richer == 0 and heat[176, 112] == heat.max() > 0 == heat[:100].max()
+    pictures[1, 0, :32, 192:] = 1  # a larger change, of another concept
+    richer, heat = cfxlib.trace_concepts(colour_clf, *pictures, 0).where(1)
+    assert richer == 0 and heat[176, 112] == pytest.approx(heat.max()) and heat[:100].max() < 1e-9
+    assert heat.sum() == pytest.approx(0.5, rel=0.01)  # all of that one cell's surplus
 
 
 def test_a_concepts_picture_is_cropped_to_its_evidence(colour_clf, swatch):

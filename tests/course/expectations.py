@@ -28,7 +28,7 @@ if __name__ == "__main__":
         notebook = nbformat.v4.new_notebook(
             metadata={"kernelspec": chapter.notebook().metadata.kernelspec}
         )
-        for number, cell in enumerate(checked_cells(chapter.run({}))):
+        for number, cell in enumerate(checked_cells(chapter.run({}, solved=True))):
             tags = [tag for tag in cell.metadata.tags if tag == CHECKED]
             printed = [output for output in cell.outputs if tags and output.get("name") == "stdout"]
             kept = nbformat.v4.new_code_cell(cell.source, metadata={"tags": tags}, outputs=printed)

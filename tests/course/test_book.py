@@ -1,41 +1,38 @@
 """The built book, in a browser that can reach nothing but the book's own files."""
 
-import os
-import shutil
 from contextlib import chdir
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 from urllib.request import url2pathname
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from cfxlib.course import building
 
 ROOT = Path(__file__).parents[2]
-BROWSER = os.environ.get("CFX_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")
-pytestmark = pytest.mark.skipif(not BROWSER, reason="needs Chromium on the PATH or in CFX_BROWSER")
+# Whether some table reaches past the page, with no sign of that above it.
+UNSIGNED = """[...document.querySelectorAll('.bd-article table')].some(table => {
+  const box = table.parentElement, sign = box.previousElementSibling;
+  return box.scrollWidth > box.clientWidth + 1 && !(sign?.matches('.cfx-more') && !sign.hidden);
+})"""
 
 
 @pytest.fixture(scope="module")
-def book(tmp_path_factory):
+def book(tmp_path_factory, browser):
     with chdir(ROOT):
         return building.build_book(html=tmp_path_factory.mktemp("book") / "html").parent
 
 
 @pytest.fixture(scope="module")
-def page():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=BROWSER)
-        yield browser.new_context(offline=True, viewport={"width": 390, "height": 800}).new_page()
-        browser.close()
+def page(browser):
+    return browser.new_context(offline=True, viewport={"width": 390, "height": 800}).new_page()
 
 
 def test_every_page_works_offline_at_phone_width(book, page):
     problems, links, anchors = [], set(), {}
     page.on("requestfailed", lambda request: problems.append(request.url))
     page.on("pageerror", lambda error: problems.append(str(error)))
-    for path in [*book.glob("book/**/*.html"), *book.glob("chapters/*.html")]:
+    for path in [*book.glob("book/**/*.html"), *book.glob("chapters/**/*.html")]:
         page.goto(path.as_uri())
         page.wait_for_function(
             "[...document.querySelectorAll('.math')].every(m => m.querySelector('svg'))"
@@ -45,6 +42,8 @@ def test_every_page_works_offline_at_phone_width(book, page):
             "[...document.images].every(i => i.naturalWidth && i.alt.length > 12)"
         ), path
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), path
+        page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
+        page.wait_for_function(f"!({UNSIGNED})", timeout=5000)
         links |= set(page.evaluate("[...document.links].map(a => a.href)"))
         anchors[path] = page.evaluate("[...document.querySelectorAll('[id]')].map(e => e.id)")
     assert not problems
@@ -53,7 +52,30 @@ def test_every_page_works_offline_at_phone_width(book, page):
         assert path.exists() and (not link.fragment or unquote(link.fragment) in anchors[path]), (
             link
         )
-    assert sum(link.endswith(".ipynb") for link in links) == 9
+    notebooks = {link for link in links if link.endswith(".ipynb")}
+    assert len(notebooks) == 20
+    for link in notebooks:
+        assert "%pip install" in Path(url2pathname(urlparse(link).path)).read_text()
+
+
+def test_results_fit_a_desktop_and_keep_their_row_names_on_a_phone(book, page, browser):
+    wide = browser.new_page(viewport={"width": 1280, "height": 800})
+    wide.goto((book / "book/reference/results.html").as_uri())
+    wide.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
+    tables = wide.locator(".cfx-table")
+    assert tables.evaluate_all("all => all.every(t => t.scrollWidth <= t.clientWidth + 1)")
+    assert all(tables.locator("th:first-child").all_inner_texts())
+
+    page.goto((book / "chapters/06_evaluation.html").as_uri())
+    table = page.locator(".cfx-more:visible + .cfx-table").first
+    table.evaluate("table => table.scrollLeft = 9999")
+    assert table.locator("td").first.bounding_box()["x"] >= table.bounding_box()["x"] - 1
+
+
+def test_a_tap_enlarges_a_figure(book, page):
+    page.goto((book / "chapters/01_baseline.html").as_uri())
+    page.locator(".cell_output img").first.click()
+    assert page.locator("dialog[open] img").bounding_box()["width"] > 900
 
 
 @pytest.mark.parametrize(("menu", "entry"), [("primary", "Choosing"), ("secondary", "Exercises")])
@@ -84,3 +106,7 @@ def test_the_slider_steps_through_the_frames(book, page, chapter):
     first = shown.inner_text()
     page.locator(".cfx-player input").press("End")
     assert shown.count() == 1 and shown.inner_text() != first
+    page.goto((book / "book/glossary.html").as_uri())
+    page.go_back()
+    is_at_start = page.locator(".cfx-player input").input_value() == "0"
+    assert is_at_start == (shown.inner_text() == first)

@@ -41,10 +41,14 @@ def in_the_course(monkeypatch):
 
 @each_chapter
 def test_it_runs_under_papermill(chapter):
-    outputs = [output for cell in chapter.run({}).cells for output in cell.get("outputs", [])]
+    cells = chapter.run({}, solved=True).cells
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
     figures = [output for output in outputs if "image/png" in output.get("data", {})]
     assert len(figures) >= 3 and all(figure.metadata["image/png"]["alt"] for figure in figures)
     assert all(len(output.get("text", "").splitlines()) <= 8 for output in outputs)
+    starter, solved = (str(cell.outputs) for cell in cells if "check" in cell.metadata.tags)
+    assert "Not yet: " in starter and "Right: " not in starter
+    assert "Right: " in solved and "Not yet: " not in solved
 
 
 @each_chapter
@@ -87,13 +91,13 @@ def test_bad_parameters_are_refused_before_starting(capsys, arguments, message):
 def test_a_rerun_in_a_fresh_course_shows_its_values(tmp_path, monkeypatch, capsys):
     assert main(["init", str(tmp_path)]) == 0 and main(["init", str(tmp_path)]) == 1
     monkeypatch.chdir(tmp_path)
-    (path := tmp_path / "chapters/10_tiny.py").write_text(TINY)
+    (path := tmp_path / "chapters/11_tiny.py").write_text(TINY)
     assert main(["run", "tiny", "-p", "size", "7", "--out", "mine"]) == 0
     assert "how large, where a = b" in capsys.readouterr().out
-    notebook = nbformat.read("mine/10_tiny.ipynb", 4)
+    notebook = nbformat.read("mine/11_tiny.ipynb", 4)
     assert notebook.metadata.papermill.parameters["size"] == 7
     assert (
-        "square: 49" in Path("mine/10_tiny.html").read_text() and not Path("_build/html").exists()
+        "square: 49" in Path("mine/11_tiny.html").read_text() and not Path("_build/html").exists()
     )
     assert main(["run", "tiny", "--out", "mine"]) == 1
 
@@ -143,6 +147,7 @@ def test_the_wheel_holds_the_course_and_the_models(tmp_path):
         "cfxlib/diffusion/hypernyms.txt",
         "cfxlib/evaluation/published.csv",
         "cfxlib/__init__.pyi",
+        "cfxlib/auditing/report.html",
     } <= sizes.keys()
     assert 1e6 < sum(size for name, size in sizes.items() if name.endswith("safetensors")) < 15e6
 

@@ -1,5 +1,6 @@
 import hashlib
 import io
+import shutil
 import tarfile
 import threading
 from dataclasses import replace
@@ -10,7 +11,7 @@ import pytest
 from layouts import write_cub, write_dogs
 
 from cfxlib import CfxError, load_dataset
-from cfxlib.data.downloads import Archive, download
+from cfxlib.data.downloads import ARCHIVES, Archive, download
 
 
 @pytest.fixture
@@ -22,15 +23,24 @@ def serve(tmp_path):
     )
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
 
+    def address(name):
+        checksum = hashlib.sha256((served / name).read_bytes()).hexdigest()
+        return Archive(f"http://127.0.0.1:{server.server_port}/{name}?download=1", checksum)
+
     def pack(name, *members):
+        if name.endswith(".zip"):
+            [folder] = members
+            shutil.make_archive(
+                served / name.removesuffix(".zip"), "zip", folder.parent, folder.name
+            )
+            return address(name)
         with tarfile.open(served / name, "w:gz" if name.endswith("gz") else "w") as archive:
             for member in members:
                 if isinstance(member, tarfile.TarInfo):
                     archive.addfile(member, io.BytesIO())
                 else:
                     archive.add(member, member.name)
-        checksum = hashlib.sha256((served / name).read_bytes()).hexdigest()
-        return Archive(f"http://127.0.0.1:{server.server_port}/{name}?download=1", checksum)
+        return address(name)
 
     yield pack
     server.shutdown()
@@ -54,6 +64,17 @@ def test_dogs_arrive_from_a_mirror_when_their_address_is_dead(tmp_path, birds, s
         archives[0], url=archives[0].url.replace("images", "gone"), mirror=archives[0].url
     )
     assert len(load_dataset(download("dogs", tmp_path / "dogs", archives)).test) == 12
+
+
+def test_ants_and_bees_arrive_by_name(tmp_path, swatch, serve, empty_cache, monkeypatch):
+    for name in ("train/ants", "train/bees", "val/ants", "val/bees"):
+        swatch(f"hymenoptera_data/{name}/1.jpg", "red")
+    swatch("hymenoptera_data/train/ants/imageNotFound.gif", "white")
+    archive = serve("hymenoptera_data.zip", tmp_path / "hymenoptera_data")
+    monkeypatch.setitem(ARCHIVES, "ants-bees", [archive])
+    assert str(load_dataset("ants-bees")) == (
+        "ants-bees has 2 classes (ants; bees) and 2 training and 2 test photos."
+    )
 
 
 @pytest.mark.parametrize("fault", ["cut short", "missing", "parent path", "link"])

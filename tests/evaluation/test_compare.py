@@ -110,3 +110,12 @@ def test_a_paired_interval_covers_the_truth_and_beats_an_unpaired_one(kind):
         covered.append(low <= 0.15 <= high)
         widths.append(high - low)
     assert np.mean(covered) > 0.85 and np.mean(widths) < (0.3 if kind is bool else 0.08)
+
+
+def test_a_shared_setting_may_be_one_that_has_no_default(bird_clf, birds):
+    def fade(clf, photo, distractors, target, *, share):
+        return photo.lerp(distractors[0], share)
+
+    rows = {"all": fade, "none": (fade, {"share": 0.0})}
+    table = cfxlib.compare(birds, rows, bird_clf, limit=2, judge=False, share=1.0)
+    assert table.flip_rate.tolist() == [1, 0]

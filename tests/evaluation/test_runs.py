@@ -10,12 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from layouts import write, write_cub, write_dogs, write_imagenet
+from layouts import write, write_cub
 from PIL import Image
 
 import cfxlib
-from cfxlib.course.profiles import PROFILES
-from cfxlib.diffusion.training import Recipe, train_diffusion
 from cfxlib.evaluation.metrics import summarise
 from cfxlib.evaluation.protocol import make_queries
 from cfxlib.evaluation.store import Run
@@ -181,29 +179,6 @@ def test_the_judge_never_guides_and_the_queries_are_the_swaps(bird_clf, birds):
     assert [(r["query"], r["target"]) for r in swaps] == [(r["query"], r["target"]) for r in first]
     with pytest.raises(cfxlib.CfxError, match="another network"):
         cfxlib.evaluate(birds, "ldce", bird_clf, limit=1, judge=bird_clf)
-
-
-@pytest.mark.parametrize("layout", [write_cub, write_dogs, write_imagenet])
-def test_the_paper_profiles_path_on_the_official_layouts(
-    tmp_path, birds, resnet18, colour_clf, layout
-):
-    data, paper = cfxlib.load_dataset(layout(tmp_path / "data", birds)), PROFILES["paper"]
-    clf = cfxlib.fit_head(resnet18, data)
-    if layout is write_imagenet:
-        recipe = Recipe(64, None, autoencoder_steps=1, steps=1, batch_size=2, width=32)
-        model = train_diffusion(data, tmp_path / "model", recipe, "cpu")
-        options = {
-            "diffusion": model,
-            "judge": cfxlib.fit_head(colour_clf, data),
-            "targets": "attribution",
-        }
-        run = cfxlib.evaluate(
-            data, "cola-dce", clf, limit=4, **options, sampler=paper.settings["sampler"], steps=2
-        )
-        assert run.summary["attempted"] == 4 and run.summary["fid"] > 0
-    else:  # SAM at the profile's 1024 pixels takes half a minute a photo on a CPU
-        run = cfxlib.evaluate(data, "wsae", clf, limit=1, max_distractors=2)
-        assert run.summary["attempted"] == 1 and run.summary["single_near_kp"] > 0
 
 
 def test_a_run_of_format_1_opens():

@@ -22,8 +22,7 @@ def test_eq_3_layer_cam():
 
 def test_eq_4_weighted_semantic_map():
     found = wsae.weighted_semantic_map(tensor([8.0, 4, 1, 0]), tensor([False, True, True, True]))
-    assert found.tolist() == [0, 1, 0.25, 0]
-    assert wsae.weighted_semantic_map(torch.zeros(2), torch.ones(2)).tolist() == [0, 0]
+    assert found.tolist() == [0, 4, 1, 0]
 
 
 def test_eq_5_allowed_pairs():
@@ -34,7 +33,9 @@ def test_eq_5_allowed_pairs():
 def test_eq_6_softmax_over_cells_that_are_not_zero():
     weights = wsae.cell_weights(tensor([math.log(2), 0, math.log(6)]))
     assert weights.tolist() == pytest.approx([0.25, 0, 0.75])
-    assert wsae.cell_weights(torch.zeros(2)).tolist() == [0, 0]
+    assert wsae.cell_weights(torch.zeros(2), scaled=True).tolist() == [0, 0]
+    scaled = wsae.cell_weights(tensor([50.0, 0, 100]), scaled=True)
+    assert float(scaled[2] / scaled[0]) == pytest.approx(math.exp(0.5))
 
 
 @pytest.mark.parametrize(

@@ -59,12 +59,15 @@ def test_eq_12_adds_the_weighted_similarity(bird_clf, query, swap, method):
     assert len(totals) == 120 and (first.query_cell, first.distractor_cell) == max(
         totals, key=totals.get
     )
+    # WSAE-Net keeps the pairs with the best Eq. 11, and Vandenhende those with the best cosine.
+    ranked = similarity if method == "wsae" else cosines(cells, (7, 7))
+    assert ranked[made.allowed].min() >= ranked[~made.allowed].max() - 1e-5
 
 
 def test_each_part_that_table_3_adds_to_the_baseline_narrows_the_pairs(swap, views):
     changes = {"max_distractors": 3, "max_edits": 1, "shortlist": 4}
     baseline = swap("goyal", **changes)
-    changes |= {"distractor_mask": False, "cover": 0.4}
+    changes |= {"distractor_mask": False, "cover": 0.4, "scaled": True}
     assert swap("goyal", **changes).search == baseline.search
     before = baseline.allowed
     for switch in (
@@ -85,7 +88,10 @@ def test_each_part_that_table_3_adds_to_the_baseline_narrows_the_pairs(swap, vie
 
 def test_dervakos_takes_the_nearest_description(swap, views):
     alike = replace(views[3], attributes=views[0].attributes)
-    assert {edit.distractor for edit in swap("dervakos", [*views[:3], alike]).search.edits} == {2}
+    made = swap("dervakos", [views[0], *views[1:3] * 15, alike])
+    assert {edit.distractor for edit in made.search.edits} == {30}
+    assert made.allowed.any(0).nonzero()[:, 0].tolist() == list(range(30 * 49, 31 * 49))
+    assert torch.equal(made.composite(), swap("goyal", [views[0], alike]).image)
     with pytest.raises(CfxError, match="needs attributes"):
         swap("dervakos", [replace(views[0], attributes=None), *views[1:]])
 

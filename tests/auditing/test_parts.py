@@ -1,0 +1,102 @@
+import io
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+from scipy import stats
+
+import cfxlib
+from cfxlib.auditing import census
+from cfxlib.auditing.flaws import duplicates
+from cfxlib.auditing.jobs import gathered
+from cfxlib.auditing.scenes import INNER, place_of
+from cfxlib.auditing.shortcuts import _verdict
+from cfxlib.data.dataset import Dataset, HeldSample
+from cfxlib.evaluation.judging import TOYBIRDS_JUDGE
+
+
+def held(name, photo, **more):
+    return HeldSample(name=name, get=lambda: photo, **more)
+
+
+def test_copies_are_found_and_look_alikes_are_not(birds, colour_clf):
+    photos = [sample.load().photo for sample in birds.train[:4]]
+    photos[1].save(saved := io.BytesIO(), "JPEG", quality=60)
+    copies = [photos[0].resize((150, 150)), Image.open(saved), ImageOps.mirror(photos[2])]
+    test = [held(f"copy {n}", photo) for n, photo in enumerate(copies)]
+    skies = [Image.new("RGB", (99, 99), (90, 140, blue)) for blue in (230, 233)]
+    test += [*birds.test, held("sky", skies[0])]
+    found = duplicates(colour_clf, [*birds.train, held("other sky", skies[1])], test)
+    assert found == {f"copy {n}": birds.train[n].name for n in range(3)}
+
+
+def test_counts_are_complete_across_chunks(colour_clf, monkeypatch):
+    monkeypatch.setattr(census, "CHUNK", 7)
+    generator = torch.Generator().manual_seed(0)
+    colours, labels = torch.rand(40, 3, generator=generator), [n % 3 for n in range(40)]
+    samples = [
+        held(str(n), colour[:, None, None].expand(3, 224, 224), label=labels[n])
+        for n, colour in enumerate(colours)
+    ]
+    counted = census.Census(colour_clf, Dataset("x", colour_clf.classes, tuple(samples)), 0)
+    said = colours.argmax(1).tolist()
+    assert sorted(counted.counts.elements()) == sorted(zip(labels, said, strict=True))
+    assert {label for pair in counted.rival_pairs() for label in pair} == {0, 1, 2}
+    right = counted.photos(1, 99, held_out=True, right=True)
+    assert {s.name for s in right} == {str(n) for n in range(40) if labels[n] == said[n] == 1}
+
+
+@given(st.integers(0, 999), st.floats(-0.1, 0.5), st.integers(6, 40))
+def test_a_verdict_is_scipys_one_sided_t_test(seed, effect, count):
+    shares = effect + 0.3 * torch.randn(count, generator=torch.Generator().manual_seed(seed))
+    is_sure = stats.ttest_1samp(shares, 0, alternative="greater").pvalue < 0.001
+    verdict = _verdict(shares, 0.1)
+    assert (verdict["verdict"] == "found") == (is_sure and shares.mean() >= 0.1)
+    interval = stats.ttest_1samp(shares, 0).confidence_interval()
+    assert (verdict["low"], verdict["high"]) == pytest.approx(tuple(interval), abs=1e-4)
+
+
+def test_places_are_put_in_words():
+    def spot(row, column):
+        mark = torch.zeros_like(INNER)
+        mark[row : row + 2, column : column + 2] = True
+        return mark
+
+    assert place_of([spot(12, 11)] * 5) == "at the bottom right"
+    assert place_of([spot(0, 6)] * 5) == "at the top"
+    assert place_of([spot(n, 12 - n) for n in range(0, 12, 2)]) == "in varying places"
+    assert place_of([~INNER] * 5) == "along the edges"
+
+
+def test_jobs_go_on_after_a_stop_and_a_process_starts_with_its_share(empty_cache, monkeypatch):
+    worked = []
+
+    def work(job):
+        if len(worked) == 3 and "stopped" not in worked:
+            worked.append("stopped")
+            raise KeyboardInterrupt
+        worked.append(job)
+        return {"square": job**2}
+
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(KeyboardInterrupt):
+        gathered("squaring", range(6), int, work)
+    assert gathered("squaring", range(6), int, work) == [{"square": n**2} for n in range(6)]
+    assert worked == [1, 3, 5, "stopped", 0, 2, 4]
+
+
+@pytest.mark.parametrize("method", ["graft", "partswap"])
+def test_a_survey_finds_the_true_part_whatever_the_order(birds, method):
+    clf = cfxlib.load_classifier(TOYBIRDS_JUDGE)  # it has learnt the true parts
+    azure, scarlet = birds.train[6::12][:3], birds.train[7::12]  # they differ in the crown alone
+    one, other = (
+        cfxlib.survey(clf, azure[::step], scarlet[::step], method, parts=birds.parts)
+        for step in (1, -1)
+    )
+    assert torch.equal(one.heat, other.heat) and one.heat.sum() == pytest.approx(1)
+    assert [(g.name, g.share) for g in one.groups] == [(g.name, g.share) for g in other.groups]
+    assert one.groups[0].name in ("crown", "eye", "nape") and one.groups[0].share > 0.5
+    assert one.groups[0].concepts and one.figure().axes
