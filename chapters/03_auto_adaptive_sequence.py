@@ -163,7 +163,7 @@ say(contrast(both, "candidates", "baseline", "my_aes"))
 # pairs, so a high APD is cheap for any method. The vertical gap at the *same* APD is what the map
 # and the sequence save.
 #
-# ## The sweep over $t$
+# ## The sweep over t
 #
 # What does the saving cost? The paper's Table 7 and Figure 7b vary $t$.
 

@@ -16,33 +16,33 @@ def findings(audit: dict[str, Any]) -> list[dict[str, str]]:
     ]
 
 
-def evidence(test: Test) -> str:
-    """What a test did, and what came of it."""
+def evidence(test: Test, is_brief: bool = False) -> str:
+    """What a test did, and what came of it. If brief, only its most telling trial."""
     own, rival = map(short, test["classes"])
     if test["verdict"] == "not tested":
         return f"{own} against {rival} was not tested for backgrounds: {test['reason']}."
-    trials = test["trials"]
     share = f"{test['share']:z.0%} ({test['low']:z.0%} to {test['high']:z.0%})"
     share += " of the gap between the two classes' scores"
-    if test["kind"] == "background":
+    if test["kind"] == "mark":
+        marked = f"{test['marked']['count']} of {test['marked']['of']} photos of {own}"
+        lead = f"A mark {test['place']} was seen in {marked}. It accounts for {share}."
+    else:
         whose = "The training photos' backgrounds" if test.get("of_training") else "Backgrounds"
-        return (
-            f"{whose} account for {share}. On backgrounds of {rival}, "
-            f"{_changed(trials['first'], own, 'on those of its own class')}. On backgrounds of "
-            f"{own}, {_changed(trials['second'], rival, 'on those of its own class')}."
-        )
-    marked = f"{test['marked']['count']} of {test['marked']['of']} photos of {own}"
-    text = f"A mark {test['place']} was seen in {marked}. It accounts for {share}. With it added, "
-    text += f"{_changed(trials['added'], rival, 'with a plain patch in its place')}."
-    if "removed" in trials:
-        removed = _changed(trials["removed"], own, "with as much removed elsewhere")
-        text += f" With it removed, {removed}."
-    return text
+        lead = f"{whose} account for {share}."
+    wording = {  # for each trial: the change, whose photos it was made to, and its control
+        "added": ("With it added", rival, "with a plain patch in its place"),
+        "removed": ("With it removed", own, "with as much removed elsewhere"),
+        "first": (f"On backgrounds of {rival}", own, "on those of its own class"),
+        "second": (f"On backgrounds of {own}", rival, "on those of its own class"),
+    }
+    trials = sorted(test["trials"].items(), key=lambda one: one[1]["control"] - one[1]["changed"])
+    told = [_told(trial, *wording[name]) for name, trial in trials[: 1 if is_brief else None]]
+    return " ".join([lead, *told])
 
 
-def _changed(trial: dict[str, Any], name: str, control: str) -> str:
+def _told(trial: dict[str, Any], change: str, name: str, control: str) -> str:
     count = f"{trial['changed']} of {trial['of']} right answers for {name} turn wrong"
-    return f"{count} ({_range(trial)}), against {trial['control']} {control}"
+    return f"{change}, {count} ({_range(trial)}), against {trial['control']} {control}."
 
 
 def _range(entry: dict[str, Any]) -> str:
@@ -50,11 +50,13 @@ def _range(entry: dict[str, Any]) -> str:
 
 
 def _shortcuts(audit: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
-    for test in sorted(audit["shortcuts"], key=lambda test: -test["share"]):
+    for test in sorted(
+        audit["shortcuts"], key=lambda test: (test["kind"] != "mark", -test["share"])
+    ):
         own, rival = map(short, test["classes"])
         cue = "a mark" if test["kind"] == "mark" else "what is around the object"
         lead = f"Shortcut: the model uses {cue} to tell {own} from {rival}."
-        yield "grave", "shortcuts", f"{lead} {evidence(test)}"
+        yield "grave", "shortcuts", f"{lead} {evidence(test, True)}"
 
 
 def _flaws(audit: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
@@ -88,7 +90,9 @@ def _mistakes(audit: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
 
 def _part(name: str) -> str:
     known = {"off the object": "something off the object", "the whole object": name}
-    return known.get(name) or ("one part" if name.startswith("part ") else f"the {name}")
+    return known.get(name) or (
+        "one part, which the report pictures" if name.startswith("part ") else f"the {name}"
+    )
 
 
 def _clear(audit: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
@@ -98,7 +102,7 @@ def _clear(audit: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
             yield "warning", "shortcuts", evidence(test)
         elif test["verdict"] == "not found" and test["kind"] == "mark":
             lead = "Something goes with one class, though this model was not shown to use it."
-            yield "warning", "shortcuts", f"{lead} {evidence(test)}"
+            yield "warning", "shortcuts", f"{lead} {evidence(test, True)}"
     if weak := [
         t for t in audit["tests"] if (t["kind"], t["verdict"]) == ("background", "not found")
     ]:
@@ -106,7 +110,7 @@ def _clear(audit: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
         lead = "Nothing else" if audit["shortcuts"] else "No shortcut"
         pairs = f"{coverage['tested']} of {counted(coverage['pairs'], 'pair')} of rival classes"
         nearest = f"The nearest was for {' and '.join(map(short, test['classes']))}."
-        text = f"{lead} beat its control in tests of {pairs}. {nearest} {evidence(test)}"
+        text = f"{lead} beat its control in tests of {pairs}. {nearest} {evidence(test, True)}"
         yield "plain", "shortcuts", text
     if audit["duplicates"] is None:
         text = "The data has no training split, so copies between splits were not looked for."
