@@ -107,7 +107,7 @@ def survey(
     :param parts: The names of the photos' keypoints, as in a data set's `parts`.
     :param changes: The method's settings.
     """
-    usual = {"max_distractors": 20, "shortlist": 64} if resolve(method, {}).is_swap else {}
+    usual = {"max_distractors": 20, "shortlist": 64} if resolve(method, changes).is_swap else {}
     chosen = resolve(method, usual | changes)
     if not chosen.distractors:
         raise CfxError(f"A survey needs a method that takes distractors, not {chosen.name}.")

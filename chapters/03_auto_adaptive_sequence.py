@@ -195,7 +195,7 @@ show(
 # ## Where it fails
 #
 # A softmax depends on the scale of its input, and the map's scale is that of the network's scores.
-# Eq. 6 takes the map as it comes, and so do we. Our fitted last layers give large scores, so a few
+# Eq. 6 takes the map as it comes, and so do we. Where the scores are large, a few
 # cells take most of the weight, and the search can run out of them. The setting `scaled=True`
 # first divides the map by its peak, as LayerCAM's own code does. Then the weights differ by a
 # factor of at most $e$, and the sequence hardly adapts, but it is seldom too short.
@@ -209,10 +209,10 @@ show_results(
     "The two readings of Eq. 6 (stored results: 20 species of CUB, ResNet-50).",
     of="the map",
 )
-say(
-    f"One distractor adds to the trouble: our own method flipped {both.flip_rate['my_aes']:.0%} "
-    "of its queries, and the few cells that it may edit need a good counterpart in that one photo."
-)
+
+# %% [markdown]
+# With so few cells to edit, each needs a good counterpart, and one distractor may have none. The
+# next chapter brings in more.
 
 # %% tags=["nbval-check-output", "remove-cell"]
 print("half the weight halves the pairs:", sweep.pairs["0.5"] < 0.55 * sweep.pairs["1.0"])

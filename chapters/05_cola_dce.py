@@ -442,8 +442,8 @@ papers, earlier = stored("layers", metric="first concept in a true part")["value
 say(
     f"On the stored toybirds cola-dce flips {value(larger, 'cola-dce', 'flip_rate'):.1%}, but the "
     f"judge sees the target in {value(larger, 'cola-dce', 'judge_rate'):.0%}. The first concept's "
-    f"map peaks in a part that truly differs in {papers:.0%}. With concepts from an earlier layer, "
-    f"layer='layer3', it does in {earlier:.0%}."
+    f"map peaks in a part that truly differs in {papers:.0%}. Concepts from an earlier layer, "
+    f"layer3, score {earlier:.0%}."
 )
 
 # %% [markdown]

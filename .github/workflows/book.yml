@@ -82,7 +82,7 @@ jobs:
       contents: write
     steps:
       - uses: actions/checkout@v4
-      - run: git switch --orphan notebooks
+      - run: git switch --orphan built-notebooks
       - uses: actions/download-artifact@v4
         with:
           name: notebooks
@@ -92,4 +92,4 @@ jobs:
           git add chapters
           git -c user.name=github-actions -c user.email=github-actions@users.noreply.github.com \
             commit --message "Build the notebooks of $GITHUB_SHA"
-          git push --force origin notebooks
+          git push --force origin built-notebooks

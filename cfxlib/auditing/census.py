@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from cfxlib.cache import batched, own_share, progress
+from cfxlib.auditing.jobs import own_jobs
+from cfxlib.cache import batched
 from cfxlib.data.dataset import Dataset, Sample
 from cfxlib.evaluation.intervals import wilson
 from cfxlib.models.classifier import Classifier
@@ -46,7 +47,7 @@ class Census:
             self._photos[self.labels[sample.label], sample in is_checked].append(sample)
 
         chunks = list(batched(self.checked, CHUNK))
-        for index in progress(own_share(len(chunks)), "classifying"):
+        for index in own_jobs("classifying", len(chunks)):
             predict(clf, chunks[index])  # into the cache, from which every process then reads
         for chunk in chunks:
             self._count(chunk)
@@ -62,13 +63,14 @@ class Census:
                 self.mistakes.append(Mistake(sample, label, said, *chances))
 
     def photos(self, label: int, count: int, held_out: bool, right: bool = False) -> list[Sample]:
-        """A seeded draw from a class: from the split that is asked for, and then from the other.
+        """A seeded draw from a class's photos in one split or, if it has none, in the other.
 
-        With `right`, only those that the model gets right.
+        With `right`, only those that the model gets right, and from both splits if need be.
         """
+        is_enough = not right and self._photos[label, held_out]
 
         def drawn() -> Iterator[Sample]:
-            for split in (held_out, not held_out):
+            for split in (held_out,) if is_enough else (held_out, not held_out):
                 samples = self._photos[label, split]
                 spread = samples[:: -(-len(samples) // CANDIDATES) or 1]
                 for batch in batched(sorted(spread, key=lambda one: lot(one, self.seed))):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from cfxlib.auditing.census import CHUNK, Census, Mistake
-from cfxlib.cache import batched, own_share, progress
+from cfxlib.auditing.jobs import own_jobs
+from cfxlib.cache import batched
 from cfxlib.data.dataset import Sample
 from cfxlib.data.geometry import Geometry, blurred, resized
 from cfxlib.models.classifier import Classifier
@@ -22,19 +23,19 @@ NEIGHBOURS, REFERENCES = 3, 20
 def duplicates(clf: Classifier, train: Sequence[Sample], test: Sequence[Sample]) -> dict[str, str]:
     """Each test photo that is a training photo too, by name: resized, saved again or mirrored."""
 
-    def thumbnails(samples: Sequence[Sample]) -> Tensor:
+    def thumbnails(samples: Sequence[Sample], split: str) -> Tensor:
         def shrink(images: Tensor) -> Tensor:
             return (255 * resized(images, 8)).round().byte()
 
         chunks = list(batched(samples, CHUNK))
-        for index in progress(own_share(len(chunks)), "looking for copies"):
+        for index in own_jobs(f"looking for copies in the {split} split", len(chunks)):
             per_sample(clf, chunks[index], "thumbnail", shrink, WHOLE)
         return torch.cat([per_sample(clf, one, "thumbnail", shrink, WHOLE) for one in chunks])
 
-    known, found = thumbnails(train), {}
-    for first, small in zip(range(0, len(test), CHUNK), thumbnails(test).split(CHUNK), strict=True):
+    known, found = thumbnails(train, "training"), {}
+    for chunk, small in enumerate(thumbnails(test, "test").split(CHUNK)):
         for row, column in _near(small, known):
-            one, other = test[first + row], train[column]
+            one, other = test[CHUNK * chunk + row], train[column]
             if one.name not in found and _is_copy(one.image(WHOLE), other.image(WHOLE)):
                 found[one.name] = other.name
     return found
@@ -80,6 +81,6 @@ def doubted_labels(census: Census) -> list[Mistake]:
     present = {census.labels[sample.label] for sample in census.data.samples}
     sure = [one for one in census.mistakes if one.probability >= SURE and one.said in present]
     sure.sort(key=lambda one: one.label)  # so that a class's references are read once
-    for index in progress(own_share(len(sure)), "checking labels"):
+    for index in own_jobs("checking labels", len(sure)):
         features([sure[index].sample])
     return list(filter(is_doubted, sure))

@@ -1,6 +1,7 @@
 """Work that is kept as it finishes, so that an audit goes on after a kill and can be shared."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from filelock import FileLock
@@ -10,6 +11,13 @@ from cfxlib.files import jsonable, read_json, write_json
 from cfxlib.hashing import digest, library_digest
 
 T = TypeVar("T")
+
+
+def own_jobs(label: str, count: int) -> Iterator[int]:
+    """This process's share of a step. The step is named first, since one job can take a minute."""
+    if count and own_share(1):
+        print(f"{label.capitalize()} ...", file=sys.stderr, flush=True)
+    return progress(own_share(count), label)
 
 
 def gathered(
@@ -28,5 +36,5 @@ def gathered(
                 write_json(path, jsonable(work(item)))
         return read_json(path, dict)
 
-    own = {index: done(items[index]) for index in progress(own_share(len(items)), label)}
+    own = {index: done(items[index]) for index in own_jobs(label, len(items))}
     return [own.get(index) or done(item) for index, item in enumerate(items)]

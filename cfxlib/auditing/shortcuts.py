@@ -58,13 +58,15 @@ def try_shortcuts(scenes: Scenes) -> list[Test]:
             *tests,
             _untested(scenes, "no object can be told from a background in these photos"),
         ]
+    if min(map(len, scenes.unseen)) < FEWEST:
+        return [*tests, _untested(scenes, f"each class needs {FEWEST} held-out photos")]
     # A model knows its training backgrounds by heart, so those are the fair test only where they
     # truly go with the class, and the held-out ones may have been collected not to.
     test = try_backgrounds(scenes, _grounds(scenes, scenes.unseen, found), gap)
-    if test["verdict"] != "found" and _differ(
-        scenes, taught := _grounds(scenes, scenes.taught, found)
-    ):
-        test = try_backgrounds(scenes, taught, gap) | {"of_training": True}
+    if test["verdict"] != "found" and scenes.taught != scenes.unseen:
+        taught = _grounds(scenes, scenes.taught, found)
+        if _differ(scenes, taught):
+            test = try_backgrounds(scenes, taught, gap) | {"of_training": True}
     return [*tests, test]
 
 

@@ -15,7 +15,7 @@ FOLDED = {  # a cell's tag: the tag that folds it in the book, and what its butt
     "imports": ("hide-cell", "imports"),
     "hide-input": ("hide-input", "code"),
 }
-BRANCH = "notebooks"  # where the workflow puts the notebooks, since Colab reads them from GitHub
+BRANCH = "built-notebooks"  # where the workflow puts them, since Colab reads them from GitHub
 INSTALL = """# This installs the course's library, unless it is there already.
 from importlib.util import find_spec
 

@@ -41,9 +41,8 @@ def _from_lines(lines: list[str], path: Path) -> tuple[str, ...]:
         if not _is_index(pairs, len(lines)):
             continue
         unnumbered = [line for line in lines if not matches[line]]
-        if unnumbered == lines[:1] and re.fullmatch(r"\D*[,;\t]\D*", lines[0]):  # headings
-            return _in_order(pairs, str(path))
-        if unnumbered:
+        are_headings = unnumbered == lines[:1] and re.fullmatch(r"\D*[,;\t]\D*", lines[0])
+        if unnumbered and not are_headings:
             raise CfxError(f"{path} numbers most of its classes, but not {unnumbered[0]!r}.")
         return _in_order(pairs, str(path))
     return tuple(line.strip('"') for line in lines)

@@ -63,7 +63,7 @@ def test_one_setting_gives_the_install_address_and_colab(monkeypatch):
     assert "git+https://github.com/some/fork" in alone
     assert "(https://github.com/some/fork/blob/main/book/reference/claims.md)" in alone
     page = as_page(notebook, name, ROOT / "book/glossary.md")
-    assert f"google.com/github/some/fork/blob/notebooks/{name}.ipynb" in page.cells[0].source
+    assert f"google.com/github/some/fork/blob/built-notebooks/{name}.ipynb" in page.cells[0].source
     assert any("{term}`Same-KP" in cell.source for cell in page.cells)
 
     monkeypatch.delenv("CFX_REPOSITORY")
