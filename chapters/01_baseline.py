@@ -117,9 +117,10 @@ def swapped(grid, cell, offered):
 
 
 grid, donors = cells[0], cells[1].flatten(1).T  # the distractor's 49 cells, row by row
-centre = swapped(grid, 24, donors[[24]])
-before, after = clf.head(torch.cat([grid[None], centre])).softmax(1)[:, query.target].tolist()
-say(f"Swapping the two central cells takes the target from {percent(before)} to {percent(after)}.")
+edit = result.edits[0]  # the frames numbered 1 in the opening figure
+edited = swapped(grid, edit.query_cell, donors[[edit.distractor_cell]])
+before, after = clf.head(torch.cat([grid[None], edited])).softmax(1)[:, query.target].tolist()
+say(f"That one swap takes the target from {percent(before)} to {percent(after)}.")
 
 # %% [markdown]
 # ## Every swap

@@ -195,7 +195,7 @@ show(
     curves(counts, ["flip_rate", "same_kp"], "distractors"),
     f"WSAE-Net with more distractors, with 95% bands ({lab.about_quick}, n = {counts.n['1']}).",
 )
-say(contrast(counts, "flip_rate", "1", "20") + " " + contrast(counts, "same_kp", "1", "20"))
+say("Take 1 distractor and 20. " + contrast(counts, "flip_rate", "1", "20"))
 
 # %% [markdown]
 # The paper's Table 7 and Figure 7a vary $u$ with the sequence switched off. The pairs are
@@ -208,7 +208,7 @@ show(
     f"WSAE-Net as u grows (stored results: 20 species of CUB, ResNet-50, n = {real.n.iloc[0]}). "
     "Crosses are the paper's, for all of CUB.",
 )
-say(contrast(real, "same_kp", "1.0", "0.1"))
+say("Take u = 1.0 and 0.1. " + contrast(real, "same_kp", "1.0", "0.1"))
 
 # %% [markdown]
 # If ranking helps the query, why not rank the distractors' cells too, by their evidence for the

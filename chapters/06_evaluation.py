@@ -28,6 +28,8 @@ seed = 0  # which photos are explained, and with which distractors [0..1000000]
 queries = 0  # photos behind a row of a table; 0 is the profile's number [0..100000]
 
 # %% tags=["imports"]
+from itertools import product
+
 import pandas as pd
 import seaborn as sns
 import torch
@@ -102,20 +104,12 @@ def my_same_kp(result):
 # Our classifiers have a fitted last layer, where the paper's were fine-tuned in full.
 
 # %% tags=["hide-input"]
-overview = [
-    [
-        f"This run: {one.name}",
-        name,
-        f"{accuracy(clf, one, None)['value']:.1%}",
-        len(make_queries(clf, one)),
-    ]
-    for one in lab.datasets
-    for name in lab.models
-    for clf in [lab.classifier(name, one)]
-]
-for (name, kind), lines in stored("classifiers").groupby(["data", "model"]):
-    right, asked = (value(lines, kind, metric) for metric in ("accuracy", "queries"))
-    overview.append([f"Stored: {name}", kind, f"{right:.1%}", int(asked)])
+overview = []
+for one_set, name in product(lab.datasets, lab.models):
+    clf = lab.classifier(name, one_set)
+    right, asked = accuracy(clf, one_set, None)["value"], len(make_queries(clf, one_set))
+    overview.append([f"This run: {one_set.name}", name, f"{right:.1%}", asked])
+overview += [[f"Stored: {name}", *rest] for name, *rest, _ in stored("classifiers").values]
 overview += [
     ["Paper: CUB, 200 species", "resnet50 / vgg16", "82.0% / 81.5%", "4407 / –"],
     ["Paper: Stanford Dogs", "resnet50 / vgg16", "88.4% / 86.7%", "–"],

@@ -109,7 +109,8 @@ before.save(kept / "before", overwrite=True)
 say(f"The report is in {kept / 'before'}, and here:")
 
 # %% tags=["remove-input"]
-page = html.escape((kept / "before" / "report.html").read_text("utf-8"))
+page = (kept / "before" / "report.html").read_text("utf-8")
+page = html.escape(page.replace("<title>", '<base href="about:srcdoc"><title>', 1))  # for its links
 style = "border:1px solid #8888;height:36rem;width:100%"
 HTML(f'<div><iframe title="The audit\'s report" style="{style}" srcdoc="{page}"></iframe></div>')
 
@@ -120,7 +121,8 @@ HTML(f'<div><iframe title="The audit\'s report" style="{style}" srcdoc="{page}">
 # ## One mistake, closely
 #
 # Given the data, `explain` finds the target and the distractors itself. If the model is wrong on
-# the photo, it asks *why not the true class*, and otherwise why not the runner-up.
+# the photo, it asks *why not the true class*, and otherwise why not the runner-up. If the graft has
+# to bring the very feature that defines the true class, doubt the photo's label.
 
 # %%
 labels = torch.tensor(known_labels(clf, photos))

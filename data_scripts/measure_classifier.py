@@ -5,9 +5,9 @@ import argparse
 import pandas as pd
 
 from cfxlib.console import guarded
-from cfxlib.course.tables import store
-from cfxlib.evaluation.intervals import wilson
+from cfxlib.course.chapters import results_folder
 from cfxlib.evaluation.protocol import make_queries, with_papers_geometry
+from cfxlib.evaluation.tables import write_csv
 from cfxlib.models.labels import accuracy, matched
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -17,18 +17,14 @@ args = parser.parse_args()
 
 
 def main() -> None:
-    lines = []
+    rows = []
     for model in args.model:
         clf, data = matched(with_papers_geometry(model), args.data)
-        scored = accuracy(clf, data, most=None)
-        line = {"data": data.name, "model": model, "row": model, "n": scored["of"]}
-        low, high = wilson(scored["right"], scored["of"])
-        lines.append(
-            line | {"metric": "accuracy", "value": scored["value"], "low": low, "high": high}
-        )
-        lines.append(line | {"metric": "queries", "value": len(make_queries(clf, data))})
+        right, queries = accuracy(clf, data, most=None)["value"], len(make_queries(clf, data))
+        rows.append([data.name, model, f"{right:.1%}", queries])
+    table = pd.DataFrame(rows, columns=["data", "model", "accuracy", "queries"])
     command = "python data_scripts/measure_classifier.py --data DATA"
-    store("classifiers", pd.DataFrame(lines).assign(counted=None), args.model, command)
+    write_csv(table.assign(measured=command), results_folder() / "classifiers.csv")
 
 
 raise SystemExit(guarded(main))

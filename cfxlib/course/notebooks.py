@@ -51,6 +51,8 @@ def as_page(notebook: Any, name: str, glossary: Path | None = None) -> Any:
     for cell in page.cells:
         if cell.cell_type == "markdown":
             cell.source = re.sub(r"\*\*([^*]+)\*\*", linked, cell.source)
+            if glossary:  # there the solutions are notebooks too
+                cell.source = re.sub(r"(\(solutions/\w+)\.py\)", r"\1.ipynb)", cell.source)
         for tag in FOLDED.keys() & cell.metadata.tags:
             cell.metadata["tags"], what = [FOLDED[tag][0]], FOLDED[tag][1]
             cell.metadata["mystnb"] = {

@@ -12,10 +12,12 @@ from cfxlib.evaluation.metrics import METRICS
 from cfxlib.evaluation.tables import as_html, published, wide, with_published, write_csv
 
 COLUMNS = ["data", "model", "row", "metric", "value", "low", "high", "n", "counted"]
-FIRST = ["flip_rate", "saved file flips", "near_kp", "same_kp", "edits", "judge_rate", "carried"]
+FIRST = ["flip_rate", "near_kp", "same_kp", "edits", "candidates", "judge_rate", "carried", "fid"]
+FIRST += ["first concept in a true part", "second judge agrees"]
+FIRST_OF_GRAFTS = ["saved file flips", "judge_rate", "judge on real photos", "median share changed"]
+FIRST_OF_GRAFTS += ["mostly the tag", "truth_share", "survives JPEG"]
 ROWS = {"sweep_t": "threshold t", "sweep_u": "share u", "concepts": "concepts k", "masks": "masks"}
-ROWS |= {"distractor_side": "distractor's cells", "losses": "ingredients", "classifiers": "model"}
-ROWS |= {"layers": "layer"}
+ROWS |= {"distractor_side": "distractor's cells", "losses": "ingredients", "layers": "layer"}
 PAPERS = {"CUB": "", "Stanford Dogs": "_dogs"}  # how a published table's name ends, by its data
 ACROSS = 5  # metrics in one table, which then fits a page
 
@@ -55,7 +57,8 @@ def results_html(name: str) -> str:
         if (suffix := PAPERS.get(data.split(",")[0])) is not None:
             group = with_published(group, published(name + suffix))
         held = list(group["metric"])
-        metrics = [metric for metric in dict.fromkeys([*FIRST, *METRICS, *held]) if metric in held]
+        lead = FIRST_OF_GRAFTS if "saved file flips" in held else FIRST
+        metrics = [metric for metric in dict.fromkeys([*lead, *METRICS, *held]) if metric in held]
         first, *rest = (
             as_html(wide(group, some, of=ROWS.get(name, "method")))
             for some in batched(metrics, ACROSS)

@@ -64,7 +64,7 @@ class Graft(Change):
     def record(self) -> dict[str, Any]:
         parts = [vars(part).items() for part in self.parts]
         listed = [{k: v for k, v in part if not isinstance(v, Tensor)} for part in parts]
-        return {"parts": listed}
+        return {"parts": listed, "area": self.area}
 
 
 @torch.no_grad()
