@@ -38,7 +38,7 @@ def digest(*parts: object) -> str:
 @cache
 def library_digest() -> str:
     """A hash of cfxlib's own code, tables and weights."""
-    kinds = (".py", ".safetensors", ".txt", ".csv")
+    kinds = (".py", ".html", ".safetensors", ".txt", ".csv")
     paths = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in kinds)
     return digest(*(path.read_bytes() for path in paths))
 

@@ -54,10 +54,7 @@ def try_shortcuts(scenes: Scenes) -> list[Test]:
             if tests[-1]["verdict"] == "found":  # so that it is not counted again, as background
                 found |= marks | scenes.marks(side, scenes.unseen[side])
     if not scenes.has_objects:
-        return [
-            *tests,
-            _untested(scenes, "no object can be told from a background in these photos"),
-        ]
+        return [*tests, _untested(scenes, "their photos show no object on a background")]
     if min(map(len, scenes.unseen)) < FEWEST:
         return [*tests, _untested(scenes, f"each class needs {FEWEST} held-out photos")]
     # A model knows its training backgrounds by heart, so those are the fair test only where they
@@ -81,9 +78,8 @@ def _differ(scenes: Scenes, grounds: list[Tensor]) -> bool:
     sums = (features @ features.T).fill_diagonal_(0).unflatten(1, (2, count)).sum(2)  # (N, 2)
     sides = torch.arange(2 * count) // count
     said = (sums / (count - torch.eye(2)[sides])).argmax(1)
-    return (
-        stats.binomtest(int((said == sides).sum()), 2 * count, alternative="greater").pvalue < LEVEL
-    )
+    right = int((said == sides).sum())
+    return stats.binomtest(right, 2 * count, alternative="greater").pvalue < LEVEL
 
 
 def try_mark(scenes: Scenes, side: int, marks: dict[int, Tensor], gap: float) -> Test:

@@ -106,10 +106,8 @@ class Chapter:
         """
         import jupytext
 
-        notebook, solutions = (
-            jupytext.read(self.path),
-            self.path.parent / "solutions" / self.path.name,
-        )
+        notebook = jupytext.read(self.path)
+        solutions = self.path.parent / "solutions" / self.path.name
         checks = (c for c in list(notebook.cells) if "check" in c.metadata.get("tags", []))
         for cell in jupytext.read(solutions).cells if solved and solutions.exists() else []:
             is_answer = "answer" in cell.metadata.get("tags", [])

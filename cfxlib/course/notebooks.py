@@ -61,11 +61,11 @@ def as_page(notebook: Any, name: str, glossary: Path | None = None) -> Any:
         for output in cell.get("outputs", []):
             if alt := output.get("metadata", {}).get("image/png", {}).get("alt"):
                 cell.metadata.setdefault("mystnb", {})["image"] = {"alt": alt}
-    if glossary:
-        title, rest = page.cells[0].source.split("\n", 1)
-        page.cells[0].source = f"{title}\n\n{_buttons(name)}\n{rest}"
-    else:
-        page = _with_outside_links(page, name)
+    if not glossary:
+        return _with_outside_links(page, name)
+    for opening in [cell for cell in page.cells if cell.cell_type == "markdown"][:1]:
+        title, _, rest = opening.source.partition("\n")
+        opening.source = f"{title}\n\n{_buttons(name)}\n\n{rest}"
     return page
 
 
