@@ -136,7 +136,7 @@ def _looked_up(method: Any, changes: dict[str, Any]) -> tuple[str, Any, dict[str
 Rows = Row | Iterable[Row] | Mapping[str, Row]
 
 
-def _rows(methods: Rows) -> list[tuple[Any, Any, dict[str, Any]]]:
+def _rows(methods: Rows) -> list[Any]:
     """Each row's label, method and own settings."""
     given: Any = [methods] if isinstance(methods, str) or callable(methods) else methods
     labelled = given.items() if isinstance(given, Mapping) else [("", row) for row in given]

@@ -230,7 +230,9 @@ say(
 
 # %% [markdown]
 # The test accuracy may well fall. If the test photos hold the shortcut too, it was helping there,
-# and the old figure was a promise that new photos would not have kept.
+# and the old figure was a promise that new photos would not have kept. But real insects
+# are hard to cut out, and rough pastes can cost more than they mend. If the crossed photos got no
+# better, keep the first model, and collect real photos that break the link.
 #
 # ## Bring your own network
 #
