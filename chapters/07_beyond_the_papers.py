@@ -132,6 +132,7 @@ show_results(table, ["flip_rate", "same_kp", "edits"], f"This run ({lab.about}).
 # %% [markdown]
 # A method can always buy a higher Same-KP with more edits, so the fair picture shows both. These
 # are real birds. The settings were chosen on training photos, and the results are for test photos.
+# Remember that WSAE-Net's edits leave out the queries on which it gave up.
 
 # %% tags=["hide-input"]
 birds = stored("methods", data="CUB, 20 species", model="resnet50").query("row != 'scout'")
@@ -163,9 +164,8 @@ say(
 
 # %%
 def log_odds(logits, target):
-    return logits[:, target] - logits.index_fill(
-        1, torch.tensor(target).to(logits.device), -torch.inf
-    ).logsumexp(1)
+    others = torch.cat([logits[:, :target], logits[:, target + 1 :]], 1)
+    return logits[:, target] - others.logsumexp(1)
 
 
 def estimated_gains(head, grid, donors, target):

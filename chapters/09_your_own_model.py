@@ -217,10 +217,10 @@ show(
 after = cfxlib.audit(refitted, mended, grafts=0, surveyed=0, pairs=1)
 after.save(kept / "after", overwrite=True)
 refitted.save(kept / "model")
+still = accuracy_on(refitted, crossed, known_labels(refitted, mended)[pair[1]])
 after
 
 # %% tags=["remove-input"]
-still = accuracy_on(refitted, crossed, known_labels(refitted, mended)[pair[1]])
 say(
     f"Shortcuts found: {len(before.shortcuts)} before, and {len(after.shortcuts)} after. On our "
     f"crossed photos the accuracy went from {right[1]:.0%} to {still:.0%}, and on the test photos "

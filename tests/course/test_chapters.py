@@ -133,6 +133,7 @@ def test_chapters_share_a_run_until_its_settings_or_data_change(
 
 def test_a_metric_that_a_small_run_lacks_gets_no_panel():
     lines = pd.DataFrame({"row": ["2", "20"], "metric": "l1", "value": 1, "low": 0, "high": 2})
+    lines["model"] = "resnet18"
     assert [ax.get_ylabel() for ax in curves(lines, ["l1", "fid"], "k", log=True).axes] == ["L1"]
 
 
