@@ -197,7 +197,7 @@ show(
 # A softmax depends on the scale of its input, and the map's scale is that of the network's scores.
 # Eq. 6 takes the map as it comes, and so do we. Where the scores are large, a few
 # cells take most of the weight, and the search can run out of them. The setting `scaled=True`
-# first divides the map by its peak, as LayerCAM's own code does. Then the weights differ by a
+# first divides the map by its peak, much as LayerCAM's code does. Then the weights differ by a
 # factor of at most $e$, and the sequence hardly adapts, but it is seldom too short.
 
 # %% tags=["remove-input"]
