@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cfxlib.errors import CfxError
 from cfxlib.words import counted
@@ -55,17 +55,31 @@ def half_precision(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device))
 
 
+def rounded_weights(network: nn.Module, device: torch.device) -> dict[str, Tensor]:
+    """By name, the weights that `half_precision` rounds, already rounded."""
+    return {
+        name: weight.bfloat16()
+        for prefix, layer in network.named_modules()
+        if type(layer) in (nn.Linear, nn.Conv2d) and has_bfloat16(device)
+        for name, weight in layer.named_parameters(prefix)
+    }
+
+
+def _suits_onednn(rows: Tensor) -> bool:
+    """It uses the full vector width of every CPU; the default product uses half on AMD's."""
+    return rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A dense layer, without gradients."""
-    if inputs.is_cpu and inputs.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        # oneDNN uses the full vector width of every CPU; the default product uses half on AMD's.
+    if _suits_onednn(inputs):
         return torch.nn.functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
     return torch.nn.functional.linear(inputs, weight, bias)
 
 
 def product(rows: Tensor, weights: Tensor) -> Tensor:
     """`rows @ weights`, without gradients, and as fast as `linear`."""
-    if rows.is_cpu and rows.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+    if _suits_onednn(rows):
         # This is a dense layer's backward pass, which takes the weights without transposing them.
         shape, backward = [len(rows), weights.shape[1]], torch.ops.aten.mkldnn_linear_backward_input
         return backward(shape, rows.contiguous().to_mkldnn(), weights.contiguous()).to_dense()

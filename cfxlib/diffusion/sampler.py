@@ -1,7 +1,6 @@
 """The one sampler: noise a photo, then denoise it while a guidance rule pushes."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from time import perf_counter
@@ -17,7 +16,6 @@ from cfxlib.concepts.channels import log_odds
 from cfxlib.concepts.tracing import Concepts
 from cfxlib.data.geometry import resized
 from cfxlib.data.photos import check_images
-from cfxlib.device import half_precision
 from cfxlib.diffusion.model import DiffusionModel
 from cfxlib.errors import unknown
 from cfxlib.method import Change, Share
@@ -99,7 +97,7 @@ def guide(
     check_images(image := photo[None].to(diffusion.device))
     no_class, wanted = (diffusion.conditions(clf.classes, [label]) for label in (None, target))
     original, times = diffusion.encode(image, how.size), timesteps(diffusion, how.signal, how.steps)
-    frames = []
+    frames, logits = [], clf.rounded() if how.half_precision else clf
 
     def decode(latents: Tensor) -> Tensor:
         return resized(diffusion.decode(latents, how.small_decoder), image.shape[2:])
@@ -110,8 +108,7 @@ def guide(
         return (image + limit(decode(latents) - unchanged)).clamp(0, 1)
 
     def odds(picture: Tensor) -> Tensor:
-        with half_precision(clf.device) if how.half_precision else nullcontext():
-            return log_odds(clf(picture).float(), target)[0]
+        return log_odds(logits(picture), target)[0]
 
     def guided_noise(latents: Tensor, now: int) -> Tensor:
         latents, number = latents.detach().requires_grad_(), times.index(now)

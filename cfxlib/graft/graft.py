@@ -1,8 +1,7 @@
 """Graft: real parts of the target's photos, warped onto the query until the model flips."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,6 @@ from cfxlib.cache import cached_images
 from cfxlib.data.dataset import View
 from cfxlib.data.geometry import Box, blurred
 from cfxlib.data.photos import open_photo
-from cfxlib.device import half_precision
 from cfxlib.errors import CfxError
 from cfxlib.graft.align import Finder
 from cfxlib.graft.blend import Canvas, Original, Pieces
@@ -64,7 +62,7 @@ class Graft(Change):
     def record(self) -> dict[str, Any]:
         parts = [vars(part).items() for part in self.parts]
         listed = [{k: v for k, v in part if not isinstance(v, Tensor)} for part in parts]
-        return {"parts": listed, "area": self.area}
+        return {"parts": listed}
 
 
 @torch.no_grad()
@@ -121,12 +119,13 @@ class _Job:
         self.key = clf.key()
         self.before = cached_images("logits", self.key, [views[0].image], clf)
         self.source = int(_rivals(self.before, target).argmax())
-        self.rounds, self.margin = True, float(_margins(self.before, target))
+        self.quick, self.margin = clf.rounded(), float(_margins(self.before, target))
         try:  # not every model survives half precision
             rough = float(self.rough_margins(views[0].image[None]))
         except (TypeError, RuntimeError):
             rough = math.nan
-        self.rounds = math.isclose(rough, self.margin, rel_tol=0.1, abs_tol=0.5)
+        if not math.isclose(rough, self.margin, rel_tol=0.1, abs_tol=0.5):
+            self.quick = clf
 
     def original(self, index: int) -> Original:
         if index not in self.originals:
@@ -135,15 +134,11 @@ class _Job:
             self.originals[index] = Original(whole, crop, view.image.shape[1:])
         return self.originals[index]
 
-    def logits(self, images: Tensor) -> Tensor:
-        return torch.cat([self.clf(batch).float().cpu() for batch in images.split(16)])
-
     def photos_margins(self, images: Tensor) -> Tensor:
         return _margins(cached_images("logits", self.key, images, self.clf), self.target)
 
     def rough_margins(self, images: Tensor) -> Tensor:
-        with half_precision(self.clf.device) if self.rounds else nullcontext():
-            return _margins(self.logits(images), self.target)
+        return _margins(_logits(self.quick, images), self.target)
 
     def first_true_flip(self, search: Search, stages: Iterator[None]) -> Graft:
         """The search's choice must flip again as a full-size picture, or the search goes on."""
@@ -176,7 +171,7 @@ class _Job:
                 steps.append((count, piece.sheet, new))
                 done = done | new
         previews = [canvas.blend(pieces[:count]) for count, *_ in steps[:-1]]
-        logits = self.logits(torch.stack([*previews, image]))
+        logits = _logits(self.clf, torch.stack([*previews, image]))
         parts = [
             Part(
                 distractor=self.order[sheet.donor - 1],
@@ -202,6 +197,10 @@ class _Job:
             before=tuple(self.before.softmax(1)[0, classes].tolist()),
         )
         return made, float(_margins(logits, self.target)[-1])
+
+
+def _logits(model: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    return torch.cat([model(batch).cpu() for batch in images.split(16)])
 
 
 def _rivals(logits: Tensor, target: int) -> Tensor:

@@ -1,19 +1,20 @@
 """A classifier with its class names and preprocessing."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from cfxlib.cache import behaviour_key, cached_rows
 from cfxlib.data.geometry import Geometry, resized
 from cfxlib.data.photos import check_images
-from cfxlib.device import full_precision
+from cfxlib.device import full_precision, half_precision, rounded_weights
 from cfxlib.errors import CfxError, briefly, unknown
 from cfxlib.hashing import code_digest, digest
 from cfxlib.models.cards import CUSTOM, save_classifier
@@ -110,6 +111,18 @@ class Classifier:
         """Logits (N, classes) of images (N, 3, H, W) in [0, 1]."""
         check_images(images)
         return self.logits(self.network(self.normalise(images))).to(self.device)
+
+    def rounded(self) -> Callable[[Tensor], Tensor]:
+        """The classifier as it is now, in bfloat16 where the hardware has that."""
+        # Autocast would round frozen weights anew in each call: half of VGG-16's time.
+        weights = rounded_weights(self.network, self.device)
+        network = partial(functional_call, self.network, weights) if weights else self.network
+
+        def logits(images: Tensor) -> Tensor:
+            with half_precision(self.device):
+                return self.logits(network(self.normalise(images))).to(self.device).float()
+
+        return logits
 
     @cached_property
     def _split(self) -> Split:

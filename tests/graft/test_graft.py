@@ -94,7 +94,7 @@ def test_the_crown_changes_and_the_rest_is_bit_identical(made, jays, photos):
 def test_the_record_describes_the_picture(made, red_crown, photos):
     record, seen = json.loads(json.dumps(made.record())), cfxlib.Geometry().image(made.photo)
     steps = ((seen - cfxlib.Geometry().image(photos[0])) * 255).round().abs().amax(0)
-    assert record["area"] == pytest.approx((steps > 2).float().mean())
+    assert made.area == pytest.approx((steps > 2).float().mean())
     chance = torch.sigmoid(2 * red_crown(seen[None]))
     assert record["parts"][-1]["target_probability"] == pytest.approx(float(chance), abs=1e-5)
     left, top, right, bottom = record["parts"][0]["box"]

@@ -8,6 +8,7 @@ from torch import nn
 import cfxlib
 from cfxlib import CfxError, Geometry, load_classifier
 from cfxlib.data.toybirds import load_toybirds
+from cfxlib.device import half_precision
 from cfxlib.models.fitting import fine_tune, logistic_regression
 from cfxlib.models.labels import known_labels
 from cfxlib.models.predicting import predict
@@ -180,3 +181,10 @@ def test_a_network_inside_wrappers_is_split_at_its_last_grid():
     for _ in range(5):
         network = nn.Sequential(network)
     assert load_classifier(network).split == "0.0.0.0.0.1"
+
+
+def test_rounding_once_gives_what_autocast_gives(bird_clf):
+    with half_precision(bird_clf.device):
+        expected = bird_clf(bird_clf.probe)
+    torch.testing.assert_close(bird_clf.rounded()(bird_clf.probe), expected, atol=0, rtol=0)
+    assert {weight.dtype for weight in bird_clf.network.parameters()} == {torch.float32}
