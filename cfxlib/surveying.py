@@ -15,7 +15,7 @@ from torch.nn.functional import adaptive_avg_pool2d, normalize
 from cfxlib.cache import progress
 from cfxlib.concepts.tracing import trace_concepts
 from cfxlib.data.dataset import Sample
-from cfxlib.data.geometry import resized
+from cfxlib.data.geometry import resized, square_at
 from cfxlib.errors import CfxError
 from cfxlib.explanation import Explanation
 from cfxlib.graft.align import Finder
@@ -177,7 +177,7 @@ def _labels(edits: list[_Edit], finder: Finder) -> dict[_Edit, str | int]:
 
     labels: dict[_Edit, str | int] = {}
     seen: dict[_Edit, Tensor] = {}
-    is_flat = finder.is_registered(finder.maps[0].flatten())  # then there is no object to be off
+    is_flat = finder.is_flat  # then there is no object to be off
     for edit in edits:
         weights = normalize(resized(edit.change[None, None], SIDE).flatten(), 1, 0)
         patches, on_object = finder.patches[edit.photo], finder.maps[edit.photo]
@@ -214,12 +214,10 @@ def _group(name: str, edits: list[_Edit], total: float) -> Group:
     strongest, crops = sorted(edits, key=lambda edit: -edit.share)[:EXAMPLES], []
     carried: dict[int, float] = defaultdict(float)
     for edit in strongest:
-        result, (height, width) = edit.result, edit.mask.shape
-        left, top, right, bottom = bounds(edit.mask)
-        side = min(height, width, int(1.3 * max(right - left, bottom - top, width / 4)))
-        x = min(max((left + right - side) // 2, 0), width - side)
-        y = min(max((top + bottom - side) // 2, 0), height - side)
-        crops.append(resized(edit.pictures[..., y : y + side, x : x + side], 160))
+        result, (left, top, right, bottom) = edit.result, bounds(edit.mask)
+        side = 1.3 * max(right - left, bottom - top, edit.mask.shape[1] / 4)
+        close = square_at(edit.pictures, (left + right) / 2, (top + bottom) / 2, side)
+        crops.append(resized(close, 160))
         with suppress(CfxError, RuntimeError):  # a model may have no layers, or no gradient
             before, after = edit.pictures
             traced = trace_concepts(result.clf, before, after, result.target_index, k=8)

@@ -15,7 +15,7 @@ from cfxlib.auditing.flaws import doubted_labels, duplicates
 from cfxlib.auditing.jobs import gathered
 from cfxlib.auditing.report import report_html
 from cfxlib.auditing.scenes import Scenes
-from cfxlib.auditing.shortcuts import Test, suspicion, try_shortcuts
+from cfxlib.auditing.shortcuts import Test, most_suspect, suspicion, try_shortcuts
 from cfxlib.cache import own_share
 from cfxlib.concepts.relevance import References
 from cfxlib.data.dataset import Sample
@@ -103,7 +103,8 @@ def audit(
         shortcuts and the copies are looked for there.
     :param grafts: How many mistakes, the surest, get a picture and a graft. All are listed.
     :param pairs: How many of the most confused pairs of classes are surveyed and tested for
-        shortcuts. As many more are tested: those that a look at every class makes most suspect.
+        shortcuts. After a look at every class, so are as many of the most suspect, and any
+        that shows a mark.
     :param surveyed: How many photos of each class of such a pair get a graft.
     :param seed: For the photos that are drawn, and their grafts.
     """
@@ -114,7 +115,7 @@ def audit(
     census = Census(clf, data, seed)
     work, rivals = _Work(census), census.rival_pairs()
     confused, others = rivals[:pairs], rivals[pairs:]
-    tested = confused + (others if len(others) <= pairs else work.most_suspect(others)[:pairs])
+    tested = confused + (others if len(others) <= pairs else work.suspects(others, pairs))
     tests = work.tests(tested)
     is_split = bool(data.train and data.test) and len(census.checked) < len(data.samples)
     copies = duplicates(clf, data.train, data.test) if is_split else {}
@@ -147,11 +148,11 @@ class _Work:
         """`work(job, groups)` for each job, whose `photos(job)` are some groups of samples."""
 
         def key(job: Any) -> object:
-            return self.model, job, contents(*photos(job))
+            return self.model, self.census.data.parts, job, contents(*photos(job))
 
         return gathered(label, jobs, key, lambda job: work(job, photos(job)))
 
-    def most_suspect(self, pairs: list[Pair]) -> list[Pair]:
+    def suspects(self, pairs: list[Pair], count: int) -> list[Pair]:
         def photos(pair: Pair) -> list[list[Sample]]:
             return [self.census.photos(label, SCREENED, held_out=False) for label in pair]
 
@@ -159,7 +160,7 @@ class _Work:
             return {"score": suspicion(Scenes(self.clf, pair, groups))}
 
         looks = self._gathered("looking at each class", pairs, photos, look)
-        return [pairs[n] for n in sorted(range(len(pairs)), key=lambda n: -looks[n]["score"])]
+        return [pairs[n] for n in most_suspect([one["score"] for one in looks], count)]
 
     def tests(self, pairs: list[Pair]) -> list[Test]:
         def photos(pair: Pair) -> list[list[Sample]]:

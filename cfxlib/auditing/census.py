@@ -3,12 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import torch
 
-from cfxlib.auditing.jobs import own_jobs
+from cfxlib.auditing.jobs import in_turn
 from cfxlib.cache import batched
 from cfxlib.data.dataset import Dataset, Sample
 from cfxlib.evaluation.intervals import wilson
@@ -47,20 +48,15 @@ class Census:
             self._photos[self.labels[sample.label], sample in is_checked].append(sample)
 
         chunks = list(batched(self.checked, CHUNK))
-        for index in own_jobs("classifying", len(chunks)):
-            predict(clf, chunks[index])  # into the cache, from which every process then reads
-        for chunk in chunks:
-            self._count(chunk)
-        self.mistakes.sort(key=lambda one: (-one.probability, one.sample.name))
-
-    def _count(self, samples: list[Sample]) -> None:
-        for sample, beliefs in zip(samples, predict(self.clf, samples), strict=True):
+        answers = chain.from_iterable(in_turn("classifying", chunks, partial(predict, clf)))
+        for sample, beliefs in zip(self.checked, answers, strict=True):
             label, said = self.labels[sample.label], int(beliefs.argmax())
             self.counts[label, said] += 1
             self._doubts[sample.label] += beliefs[self.labels]
             if said != label:
                 chances = beliefs[[said, label]].tolist()
                 self.mistakes.append(Mistake(sample, label, said, *chances))
+        self.mistakes.sort(key=lambda one: (-one.probability, one.sample.name))
 
     def photos(self, label: int, count: int, held_out: bool, right: bool = False) -> list[Sample]:
         """A seeded draw from a class's photos in one split or, if it has none, in the other.

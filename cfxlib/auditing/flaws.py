@@ -1,13 +1,14 @@
 """Flaws of the data: photos that are in both splits, and labels that are likely wrong."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import compress
 
 import torch
 from torch import Tensor
 
 from cfxlib.auditing.census import CHUNK, Census, Mistake
-from cfxlib.auditing.jobs import own_jobs
+from cfxlib.auditing.jobs import in_turn
 from cfxlib.cache import batched
 from cfxlib.data.dataset import Sample
 from cfxlib.data.geometry import Geometry, blurred, resized
@@ -23,14 +24,13 @@ NEIGHBOURS, REFERENCES = 3, 20
 def duplicates(clf: Classifier, train: Sequence[Sample], test: Sequence[Sample]) -> dict[str, str]:
     """Each test photo that is a training photo too, by name: resized, saved again or mirrored."""
 
-    def thumbnails(samples: Sequence[Sample], split: str) -> Tensor:
-        def shrink(images: Tensor) -> Tensor:
-            return (255 * resized(images, 8)).round().byte()
+    def shrunk(images: Tensor) -> Tensor:
+        return (255 * resized(images, 8)).round().byte()
 
-        chunks = list(batched(samples, CHUNK))
-        for index in own_jobs(f"looking for copies in the {split} split", len(chunks)):
-            per_sample(clf, chunks[index], "thumbnail", shrink, WHOLE)
-        return torch.cat([per_sample(clf, one, "thumbnail", shrink, WHOLE) for one in chunks])
+    def thumbnails(samples: Sequence[Sample], split: str) -> Tensor:
+        read = partial(per_sample, clf, kind="thumbnail", compute=shrunk, geometry=WHOLE)
+        step = f"looking for copies in the {split} split"
+        return torch.cat(list(in_turn(step, list(batched(samples, CHUNK)), read)))
 
     known, found = thumbnails(train, "training"), {}
     for chunk, small in enumerate(thumbnails(test, "test").split(CHUNK)):
@@ -81,6 +81,4 @@ def doubted_labels(census: Census) -> list[Mistake]:
     present = {census.labels[sample.label] for sample in census.data.samples}
     sure = [one for one in census.mistakes if one.probability >= SURE and one.said in present]
     sure.sort(key=lambda one: one.label)  # so that a class's references are read once
-    for index in own_jobs("checking labels", len(sure)):
-        features([sure[index].sample])
-    return list(filter(is_doubted, sure))
+    return list(compress(sure, in_turn("checking labels", sure, is_doubted)))

@@ -11,22 +11,26 @@ from cfxlib.files import jsonable, read_json, write_json
 from cfxlib.hashing import digest, library_digest
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
-def own_jobs(label: str, count: int) -> Iterator[int]:
-    """This process's share of a step. The step is named first, since one job can take a minute."""
-    if count and own_share(1):
+def in_turn(label: str, items: Sequence[T], work: Callable[[T], R]) -> Iterator[R]:
+    """`work(item)` for each item, where `work` keeps what is slow in the cache.
+
+    Under torchrun a process does its own share first, and then whatever no other has done.
+    """
+    if items and own_share(1):  # the step is named first, since one job can take a minute
         print(f"{label.capitalize()} ...", file=sys.stderr, flush=True)
-    return progress(own_share(count), label)
+    if len(share := own_share(len(items))) < len(items):
+        for index in progress(share, label):
+            work(items[index])
+    return map(work, progress(items, label))
 
 
 def gathered(
     label: str, items: Sequence[T], key: Callable[[T], object], work: Callable[[T], dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    """`work(item)` for each item, done once for each `key(item)`.
-
-    Under torchrun a process does its own share first, and then whatever no other has begun.
-    """
+    """`work(item)` for each item, done once for each `key(item)` by any process."""
     (folder := cache_dir("audits")).mkdir(parents=True, exist_ok=True)
 
     def done(item: T) -> dict[str, Any]:
@@ -36,5 +40,4 @@ def gathered(
                 write_json(path, jsonable(work(item)))
         return read_json(path, dict)
 
-    own = {index: done(items[index]) for index in own_jobs(label, len(items))}
-    return [own.get(index) or done(item) for index, item in enumerate(items)]
+    return list(in_turn(label, items, done))

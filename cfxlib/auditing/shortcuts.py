@@ -40,6 +40,12 @@ def suspicion(scenes: Scenes) -> float:
     return min(1, gaps[0] / gaps[1]) if gaps[1] > 0 else 0.0
 
 
+def most_suspect(scores: Sequence[float], count: int) -> list[int]:
+    """The places of the `count` highest suspicions, and of every further one that is a mark."""
+    ranked = sorted(range(len(scores)), key=lambda place: -scores[place])
+    return ranked[: max(count, sum(score > 1 for score in scores))]
+
+
 def try_shortcuts(scenes: Scenes) -> list[Test]:
     """The test of any mark that either class has, and then that of their backgrounds."""
     if min(map(len, scenes.right)) < FEWEST:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cfxlib.concepts.channels import as_maps, concept_layer, masked, watching
 from cfxlib.data.dataset import Sample
-from cfxlib.data.geometry import blurred, resized
+from cfxlib.data.geometry import blurred, resized, square_at
 from cfxlib.models.classifier import Classifier
 from cfxlib.models.predicting import per_sample
 
@@ -110,7 +110,6 @@ class References:
         side, crops = int(min(shape) * CROP), []
         # Blurred, so that the peak is a part and not a sharp speck.
         for image, density in zip(images, blurred(heat, side / 6), strict=True):
-            peak = torch.tensor(divmod(int(density.argmax()), shape[1]))
-            top, left = (peak - side // 2).minimum(torch.tensor(shape) - side).clamp(0)
-            crops.append(image[:, top : top + side, left : left + side])
+            y, x = divmod(int(density.argmax()), shape[1])
+            crops.append(square_at(image, x, y, side))
         return resized(torch.stack(crops), min(shape))

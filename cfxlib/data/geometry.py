@@ -163,6 +163,16 @@ def resized(images: Tensor, size: int | Sequence[int]) -> Tensor:
     return interpolate(images, (height, width), mode="bilinear", antialias=shrinks)
 
 
+def square_at(images: Tensor, x: float, y: float, side: float) -> Tensor:
+    """A square of images (..., H, W), as near to being centred on (x, y) as their edges allow."""
+    height, width = images.shape[-2:]
+    size = min(height, width, int(side))
+    left, top = (
+        int(np.clip(at - size / 2, 0, end - size)) for at, end in ((x, width), (y, height))
+    )
+    return images[..., top : top + size, left : left + size]
+
+
 def blurred(maps: Tensor, sigma: float) -> Tensor:
     """A Gaussian blur of (..., H, W), as two matrix products: a wide one takes no longer."""
     steps = (torch.arange(n) - torch.arange(n)[:, None] for n in maps.shape[-2:])

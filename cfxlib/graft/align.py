@@ -99,6 +99,11 @@ class Finder:
         in_place /= (weights * cosines.amax(2)).mean(1)
         return bool(in_place.median() > 0.75)  # about 0.5 for animals, and 0.9 for scans
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether even the first photo's object matches as it lies: then it is no object."""
+        return self.is_registered(self.maps[0].flatten())
+
     def sharp(self, index: int) -> Subject:
         """A second look, close up, so that a small bird has as many patches as a large one."""
         if index in self.found:

@@ -12,7 +12,7 @@ from cfxlib.auditing import census
 from cfxlib.auditing.flaws import duplicates
 from cfxlib.auditing.jobs import gathered
 from cfxlib.auditing.scenes import INNER, place_of
-from cfxlib.auditing.shortcuts import _verdict
+from cfxlib.auditing.shortcuts import _verdict, most_suspect
 from cfxlib.data.dataset import Dataset, HeldSample
 from cfxlib.evaluation.judging import TOYBIRDS_JUDGE
 
@@ -56,6 +56,11 @@ def test_a_verdict_is_scipys_one_sided_t_test(seed, effect, count):
     assert (verdict["verdict"] == "found") == (is_sure and shares.mean() >= 0.1)
     interval = stats.ttest_1samp(shares, 0).confidence_interval()
     assert (verdict["low"], verdict["high"]) == pytest.approx(tuple(interval), abs=1e-4)
+
+
+def test_every_pair_with_a_mark_is_tested():
+    assert most_suspect([0.2, 2, 0.9, 2, 2], 2) == [1, 3, 4]
+    assert most_suspect([0.2, 2, 0.9, 0.1], 2) == [1, 2]
 
 
 def test_places_are_put_in_words():
