@@ -11,13 +11,12 @@ import pandas as pd
 from cfxlib.evaluation.metrics import METRICS
 from cfxlib.evaluation.runs import Evaluation, Scores, under_protocol
 from cfxlib.evaluation.store import Run
-from cfxlib.evaluation.tables import as_html, measure, published, wide, with_published
+from cfxlib.evaluation.tables import as_html, measure, published_on, wide, with_published
 from cfxlib.methods import Method, Row, resolve, resolve_all
 from cfxlib.models.loading import Model
 
 SHOWN = ["flip_rate", "near_kp", "same_kp", "edits", "pixel_flip_rate", "judge_rate", "carried"]
 SHOWN += ["area", "fid", "seconds"]
-PAPERS_TABLES = {"CUB": "methods", "Stanford Dogs": "methods_dogs", "ImageNet": "targets"}
 
 
 class Comparison(pd.DataFrame):
@@ -86,9 +85,9 @@ def compare(
     trial = Evaluation(data, model, limit, seed, diffusion, judge, fid, metrics)
     runs = dict(zip(rows, trial.run(list(rows.values()), out, in_subfolders=True), strict=True))
     lines = measure(runs).assign(data=trial.data.name, model=trial.clf.name)
-    if table := PAPERS_TABLES.get(trial.data.name.split(",")[0]):
+    if len(theirs := published_on(trial.data.name)):
         names = {label: _published_name(method) for label, method in rows.items()}
-        found = with_published(lines.assign(row=lines["row"].map(names)), published(table))
+        found = with_published(lines.assign(row=lines["row"].map(names)), theirs)
         lines["published"] = found["published"]
 
     columns: dict[str, dict[str, Any]] = {label: {"n": len(trial.queries)} for label in rows}

@@ -1,5 +1,9 @@
 """The built-in methods, and the module of each. Importing this loads no PyTorch."""
 
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
 METHODS = {
     "graft": "graft.graft",
     "goyal": "swap.goyal",
@@ -14,3 +18,7 @@ METHODS = {
 }
 FILES = ("explanation.png", "counterfactual.png", "result.json")  # what an explanation saves
 AUDIT_FILES = ("report.html", "audit.json")
+
+
+def built_in(name: str) -> Callable[..., Any]:
+    return getattr(import_module(f"cfxlib.{METHODS[name]}"), name.replace("-", "_"))

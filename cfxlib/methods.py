@@ -14,7 +14,7 @@ from cfxlib.data.photos import as_image
 from cfxlib.errors import CfxError, unknown
 from cfxlib.explanation import Explanation
 from cfxlib.method import SUPPLIED, Change, checked_settings, declared_settings
-from cfxlib.method_names import METHODS
+from cfxlib.method_names import METHODS, built_in
 from cfxlib.models.classifier import Classifier
 from cfxlib.swap.wsae import BASELINES, wsae
 
@@ -125,7 +125,7 @@ def _looked_up(method: Any, changes: dict[str, Any]) -> tuple[str, Any, dict[str
         if len(inspect.signature(function).parameters) < 4:
             raise CfxError(f"The method {name} must take (clf, photo, distractors, target).")
     elif (name := method) in METHODS:
-        function = getattr(import_module(f"cfxlib.{METHODS[name]}"), name.replace("-", "_"))
+        function = built_in(name)
         if name in BASELINES and changes.keys() - declared_settings(function):
             function, changes = wsae, BASELINES[name] | changes
     else:
@@ -143,19 +143,19 @@ def _rows(methods: Rows) -> list[Any]:
     return [(label, *(row if isinstance(row, tuple) else (row, {}))) for label, row in labelled]
 
 
-def settings_of(methods: Rows) -> list[set[str]]:
-    """The names of each row's settings."""
-    return [set(declared_settings(_looked_up(m, own)[1])) for _, m, own in _rows(methods)]
+def settings_of(methods: Rows) -> set[str]:
+    """The names of the settings that any of the rows has."""
+    return {n for _, m, own in _rows(methods) for n in declared_settings(_looked_up(m, own)[1])}
 
 
 def resolve_all(methods: Rows, shared: dict[str, Any]) -> dict[str, Method]:
     """The rows of a table, by their labels. A `shared` setting goes to the methods that have it."""
     rows = _rows(methods)
-    declared = settings_of([(method, own) for _, method, own in rows])
-    unclaimed = shared.keys() - set().union(*declared)
+    unclaimed = shared.keys() - settings_of([row[1:] for row in rows])  # any row refuses these
     resolved: dict[str, Method] = {}
-    for (label, method, own), names in zip(rows, declared, strict=True):
-        chosen = resolve(method, {n: shared[n] for n in shared.keys() & {*names, *unclaimed}} | own)
+    for label, method, own in rows:
+        names = shared.keys() & settings_of([(method, own)]) | unclaimed
+        chosen = resolve(method, {name: shared[name] for name in names} | own)
         label = str(label) or ", ".join([chosen.name, *(f"{n} = {v}" for n, v in own.items())])
         if resolved.setdefault(label, chosen) is not chosen:
             raise CfxError(f"Two methods are called {label}: name the rows with a mapping.")

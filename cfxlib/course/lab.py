@@ -131,7 +131,7 @@ class Lab:
 
     def _profiles_settings(self, methods: Any) -> dict[str, Any]:
         """The profile's changes to settings, as far as these methods have them."""
-        names = set().union(*settings_of(methods))
+        names = settings_of(methods)
         return {name: value for name, value in self.profile.settings.items() if name in names}
 
     def explain(self, query: Query, method: Any, **changes: Any) -> Explanation:

@@ -10,6 +10,7 @@ from typing import Any
 from nbformat.v4 import new_code_cell, new_markdown_cell
 
 from cfxlib.errors import CfxError
+from cfxlib.words import plain_name
 
 FOLDED = {  # a cell's tag: the tag that folds it in the book, and what its button calls it
     "imports": ("hide-cell", "imports"),
@@ -43,10 +44,11 @@ def as_page(notebook: Any, name: str, glossary: Path | None = None) -> Any:
     page, terms = copy.deepcopy(notebook), {}
     if glossary:
         found = re.findall(r"^([^\s`:#].*)\n  \S", glossary.read_text("utf-8"), re.M)
-        terms = {spelling: term for term in found for spelling in (term, f"{term}s")}
+        terms = {plain_name(term + ending): term for term in found for ending in ("", "s")}
 
     def linked(bold: re.Match[str]) -> str:
-        return f"**{{term}}`{bold[1]} <{terms[bold[1]]}>`**" if bold[1] in terms else bold[0]
+        term = terms.get(plain_name(bold[1]))
+        return f"**{{term}}`{' '.join(bold[1].split())} <{term}>`**" if term else bold[0]
 
     for cell in page.cells:
         if cell.cell_type == "markdown":

@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 
 from cfxlib.cache import batched
-from cfxlib.course.chapters import results_folder
+from cfxlib.course.chapters import course_root, results_folder
 from cfxlib.device import describe_hardware, pick_device
 from cfxlib.evaluation.metrics import METRICS
-from cfxlib.evaluation.tables import as_html, published, wide, with_published, write_csv
+from cfxlib.evaluation.tables import as_html, published_on, wide, with_published, write_csv
 
 COLUMNS = ["data", "model", "row", "metric", "value", "low", "high", "n", "counted"]
 FIRST = ["flip_rate", "near_kp", "same_kp", "edits", "candidates", "judge_rate", "carried", "fid"]
@@ -18,7 +18,6 @@ FIRST_OF_GRAFTS = ["saved file flips", "judge_rate", "judge on real photos", "me
 FIRST_OF_GRAFTS += ["mostly the tag", "truth_share", "survives JPEG"]
 ROWS = {"sweep_t": "threshold t", "sweep_u": "share u", "concepts": "concepts k", "masks": "masks"}
 ROWS |= {"distractor_side": "distractor's cells", "losses": "ingredients", "layers": "layer"}
-PAPERS = {"CUB": "", "Stanford Dogs": "_dogs"}  # how a published table's name ends, by its data
 ACROSS = 5  # metrics in one table, which then fits a page
 
 
@@ -32,7 +31,7 @@ def stored(name: str, dtype: Any = None, **where: str) -> pd.DataFrame:
 
 def store(name: str, lines: pd.DataFrame, rows: list[str], command: str) -> None:
     """Put lines in that file, in place of those with the same data, model and row."""
-    path, keys = results_folder() / f"{name}.csv", COLUMNS[:3]
+    path, keys = course_root() / "book" / "results" / f"{name}.csv", COLUMNS[:3]
     lines = lines[COLUMNS].assign(command=command, hardware=describe_hardware(pick_device()))
     if path.exists():
         old = stored(name)
@@ -54,8 +53,7 @@ def results_html(name: str) -> str:
     parts = []
     for labels, group in lines.groupby(["data", "command", "hardware"], sort=False):
         data, command, hardware = map(html.escape, labels)
-        if (suffix := PAPERS.get(data.split(",")[0])) is not None:
-            group = with_published(group, published(name + suffix))
+        group = with_published(group, published_on(data, name))
         held = list(group["metric"])
         lead = FIRST_OF_GRAFTS if "saved file flips" in held else FIRST
         metrics = [metric for metric in dict.fromkeys([*lead, *METRICS, *held]) if metric in held]

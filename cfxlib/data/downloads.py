@@ -17,6 +17,7 @@ class Archive:
     url: str
     sha256: str
     mirror: str = ""  # tried if `url` fails, and held to the same checksum
+    strays: str = ""  # a pattern for files in it that belong to no class
 
 
 CALTECH, WAYBACK = "https://data.caltech.edu/records", "https://web.archive.org/web"
@@ -26,6 +27,7 @@ ARCHIVES = {
         Archive(
             "https://download.pytorch.org/tutorial/hymenoptera_data.zip",
             "fbc41b31d544714d18dd1230b1e2b455e1557766e13e67f9f5a7a23af7c02209",
+            strays="*/*/*/imageNotFound.gif",
         ),
     ),
     "cub": (
@@ -74,8 +76,8 @@ def download(name: str, folder: Path, archives: Sequence[Archive] = ()) -> Path:
                 shutil.unpack_archive(_fetched(archive, kept), draft, **kind)
             except (OSError, ValueError, tarfile.TarError, zipfile.BadZipFile) as error:
                 raise CfxError(f"Cannot get {archive.url}: {error}") from error
-        for stray in list(draft.glob("hymenoptera_data/*/*/imageNotFound.gif")):  # it shows no ant
-            stray.unlink()
+            for stray in list(draft.glob(archive.strays)) if archive.strays else ():
+                stray.unlink()
         (draft / marker).touch()
         if folder.exists():
             folder.rmdir()

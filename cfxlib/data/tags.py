@@ -18,7 +18,7 @@ class Tagged(Sample):
     size: int
 
     def content(self) -> object:
-        return self.plain.content(), self.size
+        return self.plain.content(), INSET, self.size
 
     def load(self) -> Annotated:
         item = self.plain.load()

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +19,7 @@ from cfxlib.errors import CfxError, unknown
 from cfxlib.files import read_json
 from cfxlib.hashing import digest
 from cfxlib.method import checked_settings
-from cfxlib.method_names import METHODS
+from cfxlib.method_names import METHODS, built_in
 from cfxlib.models.hub import fetching
 from cfxlib.words import plain_name, short
 
@@ -67,7 +66,7 @@ class DiffusionModel:
         painters = [name for name, home in METHODS.items() if home.startswith("diffusion.")]
         if method not in painters:
             raise unknown("diffusion method", method, painters)
-        function = getattr(import_module(f"cfxlib.{METHODS[method]}"), method.replace("-", "_"))
+        function = built_in(method)
         return SimpleNamespace(method=function, **checked_settings(function, changes))
 
     @cached_property

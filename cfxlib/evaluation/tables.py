@@ -48,6 +48,14 @@ def published(table: str) -> pd.DataFrame:
     return lines[lines["table"] == table].drop(columns="table")
 
 
+def published_on(data: str, table: str = "") -> pd.DataFrame:
+    """The lines of that table, by default the main one, if its paper used this data set."""
+    table = table or ("targets" if data == "ImageNet" else "methods")
+    is_painted = table in ("targets", "concepts")
+    endings = {"ImageNet": ""} if is_painted else {"CUB": "", "Stanford Dogs": "_dogs"}
+    return published(table + endings.get(data.split(",")[0], " on other data"))
+
+
 def with_published(lines: pd.DataFrame, theirs: pd.DataFrame) -> pd.DataFrame:
     """`lines` with the column `published`, where `theirs` has the same model, row and metric."""
     keys = ["model", "row", "metric"]

@@ -56,6 +56,14 @@ def test_chapters_hold_only_markdown_that_jupyter_shows():
         assert not re.search(r"\{(cite|eq|term|ref|admonition)\b|\$\$ \(", path.read_text()), path
 
 
+def test_a_bold_term_is_linked_in_any_case_and_across_lines():
+    cell = nbformat.v4.new_markdown_cell("# T\n**Adversarial\nchanges** and **no term**.")
+    cell.metadata["tags"] = []
+    page = as_page(nbformat.v4.new_notebook(cells=[cell]), "one", ROOT / "book/glossary.md")
+    linked = "**{term}`Adversarial changes <adversarial change>`** and **no term**."
+    assert page.cells[0].source.endswith(linked)
+
+
 def test_one_setting_gives_the_install_address_and_colab(monkeypatch):
     name, notebook = "chapters/06_evaluation", tagged_notebook("06_evaluation")
     monkeypatch.setenv("CFX_REPOSITORY", "https://github.com/some/fork.git")

@@ -71,7 +71,8 @@ def test_ants_and_bees_arrive_by_name(tmp_path, swatch, serve, empty_cache, monk
         swatch(f"hymenoptera_data/{name}/1.jpg", "red")
     swatch("hymenoptera_data/train/ants/imageNotFound.gif", "white")
     archive = serve("hymenoptera_data.zip", tmp_path / "hymenoptera_data")
-    monkeypatch.setitem(ARCHIVES, "ants-bees", [archive])
+    [real] = ARCHIVES["ants-bees"]
+    monkeypatch.setitem(ARCHIVES, "ants-bees", [replace(archive, strays=real.strays)])
     assert str(load_dataset("ants-bees")) == (
         "ants-bees has 2 classes (ants; bees) and 2 training and 2 test photos."
     )
