@@ -106,13 +106,19 @@ class Finder:
 
     def sharp(self, index: int) -> Subject:
         """A second look, close up, so that a small bird has as many patches as a large one."""
-        if index in self.found:
-            return self.found[index]
-        image, rough = self.images[index], self.maps[index]
+        if index not in self.found:
+            _, height, width = self.images[index].shape
+            view = slice(0, height), slice(0, width)
+            self.found[index] = self.outlined(index, self.images[index], view)
+        return self.found[index]
+
+    def outlined(self, index: int, image: Tensor, view: tuple[slice, slice]) -> Subject:
+        """That look, in an `image` of which the photo is a `view`."""
+        rough = self.maps[index]
         cells = bounds(rough >= rough.max() / 2, margin=2)
-        sides = 2 * frame(image)[2:]
         left, top, right, bottom = (
-            int(n * side // SIDE) for n, side in zip(cells, sides, strict=True)
+            edge if cell in (0, SIDE) else span.start + cell * (span.stop - span.start) // SIDE
+            for cell, span, edge in zip(cells, 2 * view[::-1], map(int, frame(image)), strict=True)
         )
         close = image[:, top:bottom, left:right]
         patches, attention = (x[0].cpu() for x in patch_features([close], self.device, FINE_SIDE))
@@ -124,8 +130,7 @@ class Finder:
         logits += 4 * rough * (ramp(unlike, 0.15, 0.5) - 0.15)
         mask = torch.zeros(image.shape[1:])
         mask[top:bottom, left:right] = (2 * logits).sigmoid() * tidy(logits > -0.5, 0.03)
-        self.found[index] = _subject(image, mask, patches, attention, (left, top, right, bottom))
-        return self.found[index]
+        return _subject(image, mask, patches, attention, (left, top, right, bottom))
 
 
 @dataclass(frozen=True, eq=False)

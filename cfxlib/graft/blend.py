@@ -7,11 +7,11 @@ from functools import cached_property
 import torch
 from PIL import Image
 from torch import Tensor
-from torchvision.transforms.functional import pil_to_tensor
 
-from cfxlib.data.geometry import Box, blurred
+from cfxlib.data.geometry import blurred
 from cfxlib.data.photos import open_photo
 from cfxlib.graft.align import Subject
+from cfxlib.graft.framing import Original, Window
 from cfxlib.graft.maps import (
     bounds,
     edgeless,
@@ -67,47 +67,33 @@ Pieces = tuple[Piece, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Original:
-    """A whole photo, and the box of it that the model sees as a picture of this shape."""
-
-    photo: Image.Image
-    crop: Box
-    shape: torch.Size
-
-    def locate(self, points: Tensor) -> Tensor:
-        """Points in the model's pixels, in the photo's own."""
-        (left, top, right, bottom), (height, width) = self.crop, self.shape
-        x, y = points.real * (right - left) / width, points.imag * (bottom - top) / height
-        return torch.complex(left + x, top + y)
-
-    def enclose(self, mask: Tensor) -> tuple[int, int, int, int]:
-        """The box of the photo's own pixels around a mask of the model's."""
-        corners = torch.view_as_complex(torch.tensor(bounds(mask)).float().view(2, 2))
-        left, top, right, bottom = (
-            torch.view_as_real(self.locate(corners)).round().int().flatten().tolist()
-        )
-        return left, top, max(right, left + 1), max(bottom, top + 1)
-
-    def colours(self, points: Tensor) -> Tensor:
-        """The photo (3, h, w) at points (h, w) in the model's pixels."""
-        points = self.locate(points)
-        factor = max(1, int(stride(points)))
-        reduced = pil_to_tensor(self.photo.reduce(factor)) / 255
-        return sampled(reduced, points / factor, "bicubic").clamp(0, 1)
-
-
-@dataclass(frozen=True, eq=False)
 class Canvas:
     """The query, ready to take pieces."""
 
     image: Tensor  # (3, H, W)
     subject: Subject
     allowed: Tensor  # (H, W): how far each pixel may change
+    view: Window = (slice(None), slice(None))  # what the model sees; an object may go on past it
 
     @property
     def unit(self) -> float:
         """A pixel of a 224-pixel picture, in this one's."""
-        return max(self.allowed.shape) / 224
+        return max(self.allowed[self.view].shape) / 224
+
+    @cached_property
+    def in_view(self) -> Tensor:
+        return self.placed(torch.ones_like(self.allowed[self.view]))
+
+    @property
+    def room(self) -> tuple[int, int, int, int]:
+        """The box around what may change and is seen."""
+        return bounds(self.allowed * self.in_view > 0)
+
+    def placed(self, values: Tensor) -> Tensor:
+        """A map of the model's view, on the canvas."""
+        whole = values.new_zeros(self.allowed.shape)
+        whole[self.view] = values
+        return whole
 
     @cached_property
     def backdrop(self) -> Tensor:
@@ -148,7 +134,12 @@ class Canvas:
     def plain_sheet(
         self, donor: int, kind: str, image: Tensor, points: Tensor, paste: Tensor
     ) -> Sheet:
-        """A distractor unwarped, for what has no pose: a background, a scan, a texture."""
+        """A distractor unwarped, for what has no pose: a background, a scan, a texture.
+
+        `points` and `paste` are maps of the model's view, towards whose edge the sheet fades.
+        """
+        inside = ramp(blurred(self.in_view, 1.5 * self.unit), 0.6, 1)
+        points, paste = self.placed(points), self.placed(paste) * inside
         colours = sampled(image, points)
         contrast = paste * (colours - self.image).abs().mean(0)
         return Sheet(donor, kind, points, colours, paste, 0 * paste, contrast, misfit=1, trim=1)

@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from pydantic import PositiveInt
@@ -14,12 +12,11 @@ from torch import Tensor
 
 from cfxlib.cache import cached_images
 from cfxlib.data.dataset import View
-from cfxlib.data.geometry import Box, blurred
-from cfxlib.data.photos import open_photo
 from cfxlib.errors import CfxError
 from cfxlib.graft.align import Finder
-from cfxlib.graft.blend import Canvas, Original, Pieces
-from cfxlib.graft.maps import inset, pixels_of, ramp
+from cfxlib.graft.blend import Canvas, Pieces
+from cfxlib.graft.framing import Original, Window, Within, read_mask
+from cfxlib.graft.maps import pixels_of
 from cfxlib.graft.search import Search
 from cfxlib.graft.stages import Stages
 from cfxlib.hashing import digest
@@ -29,8 +26,6 @@ from cfxlib.models.classifier import Classifier
 VISIBLE = 2.5 / 255  # a pixel has changed when one of its channels has moved by more
 SURE = 4.0  # a margin of 55 to 1; past it, more change hardly makes a picture more convincing
 NO_FLIP = "no graft from these distractors flips the model where the photo may change"
-
-Within = Box | Path | Image.Image | np.ndarray | Tensor | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,9 +38,20 @@ class Part:
     area: float  #: The share of the model's view that it was the first to change.
     source_probability: float  #: With this part and those before it.
     target_probability: float
-    mask: Tensor = field(repr=False)  #: (H, W): where it is in the model's view.
     donor: Tensor = field(repr=False)  #: (3, H, W): the distractor.
-    points: Tensor = field(repr=False)  #: (H, W): the x + iy in it that each pixel came from.
+    extent: Tensor = field(repr=False)  # where it is in the box of the graft's `original`
+    sources: Tensor = field(repr=False)  # the x + iy in the distractor of each pixel there
+    view: Window = field(repr=False)  # what the model sees of that box
+
+    @property
+    def mask(self) -> Tensor:
+        """(H, W): where it is in the model's view."""
+        return self.extent[self.view]
+
+    @property
+    def points(self) -> Tensor:
+        """(H, W): the x + iy in the distractor that each pixel of that view came from."""
+        return self.sources[self.view]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,9 +66,8 @@ class Graft(Change):
     before: tuple[float, float]  #: The probabilities of the source and the target in the photo.
 
     def record(self) -> dict[str, Any]:
-        parts = [vars(part).items() for part in self.parts]
-        listed = [{k: v for k, v in part if not isinstance(v, Tensor)} for part in parts]
-        return {"parts": listed}
+        names = [one.name for one in fields(Part) if one.repr]
+        return {"parts": [{name: getattr(part, name) for name in names} for part in self.parts]}
 
 
 @torch.no_grad()
@@ -85,15 +90,14 @@ def graft(
     job = _Job(clf, [views[0], *(views[1 + n] for n in order)], order, target, within)
     finder = Finder(torch.cat([photo[None], distractors[order]]), clf.device)
     stages = Stages(finder, job.photos_margins, donors, seed)
-    subject = finder.rough[0] if stages.registered else finder.sharp(0)
-    canvas = Canvas(photo, subject, job.allowed)
+    canvas = job.canvas(finder, stages)
     # Logits have no natural scale, so the goal is set by the margins of real photos.
     usual = max(stages.usual_margin, -0.35 * job.margin)
     goal = confidence * min(usual, math.sqrt(usual * SURE))
     goal *= 1 if stages.posed else 0.55  # a whole object convinces sooner than a hybrid does
 
     found: list[Graft] = []
-    taken = torch.zeros_like(job.allowed)
+    taken = torch.zeros_like(canvas.allowed)
     for _ in range(answers):
         search = Search(canvas, job.rough_margins, goal, 0.15 * goal, 20 * taken, {(): job.margin})
         used = {1 + order.index(part.distractor) for made in found for part in made.parts}
@@ -114,8 +118,9 @@ class _Job:
     ) -> None:
         self.clf, self.views, self.order, self.target = clf, views, order, target
         self.originals: dict[int, Original] = {}
-        self.mask = _read_mask(within, self.original(0).photo.size)
-        self.allowed = _allowed(self.original(0), self.mask)
+        self.mask = read_mask(within, self.original(0).photo.size)
+        if not (self.original(0).allowed(self.mask) > 0.01).any():
+            raise CfxError("`within` holds nothing of what the model sees of the photo.")
         self.key = clf.key()
         self.before = cached_images("logits", self.key, [views[0].image], clf)
         self.source = int(_rivals(self.before, target).argmax())
@@ -133,6 +138,18 @@ class _Job:
             crop = view.geometry.box(whole.size)
             self.originals[index] = Original(whole, crop, view.image.shape[1:])
         return self.originals[index]
+
+    def canvas(self, finder: Finder, stages: Stages) -> Canvas:
+        """The query and, where its object leaves the model's view, the photo's margins too."""
+        rough = finder.rough[0]
+        is_whole = stages.posed and not stages.registered  # else the outline is in doubt
+        wide, view = self.original(0).widened(rough.mask * is_whole)
+        self.originals[0], image = wide, rough.image
+        if wide.shape != rough.mask.shape:
+            image = wide.colours(pixels_of(torch.empty(wide.shape)))
+            image[:, *view] = rough.image
+        subject = rough if stages.registered else finder.outlined(0, image, view)
+        return Canvas(image, subject, wide.allowed(self.mask), view)
 
     def photos_margins(self, images: Tensor) -> Tensor:
         return _margins(cached_images("logits", self.key, images, self.clf), self.target)
@@ -162,27 +179,29 @@ class _Job:
         if self.mask is not None:
             whole = Image.composite(whole, query.photo, self.mask)
         image = self.views[0].geometry.image(whole)
-        changed = (image - canvas.image).abs().amax(0) > VISIBLE
+        changed = (image - self.views[0].image).abs().amax(0) > VISIBLE
         # A piece that others all but cover is no part of its own.
-        steps, done = [], torch.zeros_like(changed)
+        steps, done, view = [], torch.zeros_like(canvas.allowed).bool(), canvas.view
         for count, piece in enumerate(pieces, 1):
             cover = canvas.cover(pieces[:count])
-            if (new := (cover > 0.4 * cover.max()) & ~done).sum() > 0.05 * done.sum():
+            new = (cover > 0.4 * cover[view].max()) & ~done
+            if new[view].sum() > 0.05 * done[view].sum():
                 steps.append((count, piece.sheet, new))
                 done = done | new
-        previews = [canvas.blend(pieces[:count]) for count, *_ in steps[:-1]]
+        previews = [canvas.blend(pieces[:count])[:, *view] for count, *_ in steps[:-1]]
         logits = _logits(self.clf, torch.stack([*previews, image]))
         parts = [
             Part(
                 distractor=self.order[sheet.donor - 1],
                 kind=sheet.kind,
                 box=query.enclose(mask),
-                area=float((changed & mask).float().mean()),
+                area=float((changed & mask[view]).float().mean()),
                 source_probability=float(chances[self.source]),
                 target_probability=float(chances[self.target]),
-                mask=mask,
                 donor=self.views[sheet.donor].image,
-                points=sheet.points,
+                extent=mask,
+                sources=sheet.points,
+                view=view,
             )
             for (_, sheet, mask), chances in zip(steps, logits.softmax(1), strict=False)
         ]
@@ -210,45 +229,3 @@ def _rivals(logits: Tensor, target: int) -> Tensor:
 def _margins(logits: Tensor, target: int) -> Tensor:
     """How far the target leads the best other class."""
     return logits[:, target] - _rivals(logits, target).amax(1)
-
-
-def _read_mask(within: Within, size: tuple[int, int]) -> Image.Image | None:
-    """`within` as a black and white picture of the photo's size."""
-    if within is None:
-        return None
-    if isinstance(within, tuple):
-        left, top, right, bottom = within
-        x, y = (np.arange(side) + 0.5 for side in size)
-        inside = ((top < y) & (y < bottom))[:, None] & (left < x) & (x < right)
-    elif isinstance(within, np.ndarray | Tensor):
-        values = np.asarray(within.cpu() if isinstance(within, Tensor) else within).squeeze()
-        inside = values > values.max() / 2
-    else:
-        values = np.asarray(open_photo(within).convert("L"))
-        inside = values > values.max() / 2
-    if inside.shape != size[::-1]:
-        raise CfxError(
-            f"The mask `within` has the shape {inside.shape}; the photo's is {size[::-1]}."
-        )
-    return Image.fromarray(inside.astype(np.uint8) * 255)
-
-
-def _allowed(query: Original, mask: Image.Image | None) -> Tensor:
-    """How far (H, W) each of the model's pixels may change."""
-    pixels, (width, height) = pixels_of(torch.empty(query.shape)), query.photo.size
-    places, (left, top, right, bottom) = query.locate(pixels), query.crop
-    # A graft fades out towards an edge of the crop, unless the photo ends there too.
-    far = math.inf
-    edges = (
-        left if left > 0.5 else -far,
-        top if top > 0.5 else -far,
-        right if right < width - 0.5 else far,
-        bottom if bottom < height - 0.5 else far,
-    )
-    allowed = inset(places, edges, (right - left) / 60) * inset(places, (0, 0, width, height), 1e-3)
-    if mask is not None:
-        inside = replace(query, photo=mask).colours(pixels)[0]
-        allowed *= inside * ramp(blurred(inside, max(query.shape) / 150), 0.3, 0.9)
-    if not (allowed > 0.01).any():
-        raise CfxError("`within` holds nothing of what the model sees of the photo.")
-    return allowed

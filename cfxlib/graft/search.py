@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from cfxlib.graft.blend import Canvas, Piece, Pieces, Sheet
-from cfxlib.graft.maps import bounds
 
 SEAM = 30  # what a half-blended pixel costs between black and white, where a plain one costs 1
 MIXED = 0.1  # what each further sheet adds, since one cause is easier to read than two
@@ -29,20 +28,22 @@ class Search:
 
     def measure(self, *trials: Pieces) -> list[float]:
         if new := [pieces for pieces in dict.fromkeys(trials) if pieces not in self.margins]:
-            pictures = torch.stack([self.canvas.blend(pieces) for pieces in new])
+            pictures = torch.stack([self.canvas.blend(one)[:, *self.canvas.view] for one in new])
             self.margins.update(zip(new, self.margins_of(pictures).tolist(), strict=True))
         return [self.margins[pieces] for pieces in trials]
 
     def cost(self, pieces: Pieces) -> float:
         """The root of the area, dearer for poor fits and seams, plus the share of stray change."""
         if pieces not in self.costs:
-            area, stray, layers = 0.0, 0.0, self.canvas.layers(pieces)
+            area, stray, layers, seen = 0.0, 0.0, self.canvas.layers(pieces), self.canvas.in_view
             for sheet, opacity in layers:
-                price = 1 + sheet.misfit + SEAM * (1 - opacity) * sheet.contrast + self.surcharge
-                area += float((opacity * sheet.paste.maximum(sheet.erase) * price).mean())
+                price = seen + sheet.misfit + SEAM * (1 - opacity) * sheet.contrast + self.surcharge
+                area += float((opacity * sheet.paste.maximum(sheet.erase) * price).sum())
                 change = opacity * sheet.contrast
                 stray = max(stray, float((change * sheet.stray).sum() / (change.sum() + 1e-6)))
-            self.costs[pieces] = math.sqrt(area) + stray + MIXED * max(len(layers) - 1, 0)
+            self.costs[pieces] = (
+                math.sqrt(area / seen.sum()) + stray + MIXED * max(len(layers) - 1, 0)
+            )
         return self.costs[pieces]
 
     def score(self, pieces: Pieces) -> float:
@@ -88,7 +89,7 @@ class Search:
 
     def spot(self, sheet: Sheet) -> list[Piece]:
         """Where a sheet matters, if it does: close in while one corner keeps most of the gain."""
-        piece, box = sheet.whole, torch.tensor(bounds(self.canvas.allowed > 0)).float()
+        piece, box = sheet.whole, torch.tensor(self.canvas.room).float()
         before, margin = self.measure((), (piece,))
         if margin - before < 0.35 * (self.goal - before):
             return []

@@ -10,7 +10,7 @@ from torch import Tensor
 from cfxlib.data.geometry import blurred
 from cfxlib.graft.align import Finder, likeness, match, parts_of, placement, warp
 from cfxlib.graft.blend import Canvas, Piece, Sheet
-from cfxlib.graft.maps import bounds, mirrored_in, pixels_of, ramp, solid
+from cfxlib.graft.maps import mirrored_in, pixels_of, ramp, solid
 from cfxlib.graft.search import Search
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose
@@ -65,9 +65,10 @@ class Stages:
 
 def background(search: Search, finder: Finder, donor: int) -> list[Piece]:
     """The part of a distractor's background that sways the model, if any does."""
-    ours, theirs = (blurred(finder.sharp(n).mask, 3 * search.canvas.unit) for n in (0, donor))
-    points, outside = mirrored_in(theirs > 0.02), 1 - ramp(ours, 0.1, 0.5)
-    sheet = search.canvas.plain_sheet(donor, "background", finder.images[donor], points, outside)
+    canvas, masks = search.canvas, (search.canvas.subject.mask, finder.sharp(donor).mask)
+    ours, theirs = (blurred(mask, 3 * canvas.unit) for mask in masks)
+    points, outside = mirrored_in(theirs > 0.02), 1 - ramp(ours[canvas.view], 0.1, 0.5)
+    sheet = canvas.plain_sheet(donor, "background", finder.images[donor], points, outside)
     return search.spot(replace(sheet, stray=0.25))
 
 
@@ -143,7 +144,7 @@ def try_regions(search: Search, finder: Finder, donor: int) -> None:
     """Tiles of a distractor as it is. All of them together are the distractor, which flips."""
     canvas, start, image = search.canvas, search.best(), finder.images[donor]
     sheet = canvas.plain_sheet(donor, "region", image, pixels_of(image), torch.ones_like(image[0]))
-    left, top, right, bottom = bounds(canvas.allowed > 0)
+    left, top, right, bottom = canvas.room
     across, down = (
         pairwise(torch.linspace(*ends, 4).tolist()) for ends in ((left, right), (top, bottom))
     )

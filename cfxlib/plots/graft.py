@@ -3,9 +3,11 @@
 import html
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from matplotlib.patheffects import withStroke
 from matplotlib.ticker import PercentFormatter
 from PIL import Image
@@ -20,6 +22,8 @@ from cfxlib.words import short
 
 SHOWN = 900  # pixels along a photo's longer side
 SOURCES = 4  # distractors drawn, at most
+RIM: list[Any] = [withStroke(linewidth=2, foreground="black")]
+UNSEEN = "The model sees the dashed box. Past it, the graft goes on only to look whole."
 
 
 def _views(made: Graft, classes: Sequence[str]) -> list[tuple[Image.Image, str]]:
@@ -42,7 +46,7 @@ def _outline(ax: Axes, mask: Tensor, points: Tensor, number: int) -> None:
     x, y = (pad(axis[None], [1] * 4, "replicate")[0] for axis in (points.real, points.imag))
     soft = blurred(mask, 1.5)
     lines = ax.contour(x, y, pad(soft, [1] * 4), [0.4 * soft.max()], colors="white", linewidths=1)
-    lines.set_path_effects([withStroke(linewidth=2, foreground="black")])
+    lines.set_path_effects(RIM)
     inside = points[mask]
     top = inside[(inside.imag + 0.3 * (inside.real - inside.real.mean()).abs()).argmin()]
     badge = {"boxstyle": "circle,pad=0.2", "facecolor": "white", "edgecolor": "black"}
@@ -70,13 +74,19 @@ def graft_figure(made: Graft, classes: Sequence[str]) -> Figure:
     donors = list(dict.fromkeys(part.distractor for part in made.parts))[:SOURCES]
     ratios = [1] * len(donors) + [max(1.5, 3.6 - len(donors))]
     *small, chart = lower.subplots(1, len(ratios), width_ratios=ratios, squeeze=False)[0]
+    places = lattice(made.original.crop, *made.original.shape)
+    for part in [part for part in made.parts if part.extent.sum() > part.mask.sum()][:1]:
+        start, end = places[part.view][[0, -1], [0, -1]].tolist()
+        box = Rectangle((start.real, start.imag), (end - start).real, (end - start).imag)
+        before.add_patch(box).set(fill=False, ec="white", ls="--", path_effects=RIM)
+        before.text(0.5, -0.02, UNSEEN, transform=before.transAxes, ha="center", va="top", size=8)
     for number, part in enumerate(made.parts, 1):
-        _outline(before, part.mask, lattice(made.original.crop, *part.mask.shape), number)
+        _outline(before, part.extent, places, number)
         if ax := dict(zip(donors, small, strict=True)).get(part.distractor):
             picture(ax, part.donor)
             ax.set_xlabel(textwrap.fill(f"From this {target}", 24))  # the numbers go on top
             ax.set_autoscale_on(False)
-            _outline(ax, part.mask, part.points - 0.5 - 0.5j, number)
+            _outline(ax, part.extent, part.sources - 0.5 - 0.5j, number)
 
     steps = ["photo", *(f"+ {n}\n{part.kind}" for n, part in enumerate(made.parts, 1))]
     chances = [made.before, *((p.source_probability, p.target_probability) for p in made.parts)]
