@@ -1,14 +1,14 @@
 """Where the object is in each photo, and which point of one object is which point of another."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, normalize, one_hot
 
-from cfxlib.data.geometry import resized
-from cfxlib.graft.maps import bounds, frame, lattice, pixels_of, ramp, tidy, without
+from cfxlib.data.geometry import blurred, resized
+from cfxlib.graft.maps import bounds, frame, lattice, matted, pixels_of, ramp, tidy, without
 from cfxlib.models.parts import (
     FINE_SIDE,
     SIDE,
@@ -37,6 +37,10 @@ class Subject:
         return float((self.mask.sum() / torch.pi).sqrt().clamp(min=1))
 
     @property
+    def centre(self) -> Tensor:
+        return (pixels_of(self.mask) * self.mask).sum() / (self.mask.sum() + 1e-6)
+
+    @property
     def focus(self) -> Tensor:
         """The point that draws most attention: on an animal, the face."""
         nearness = (
@@ -54,6 +58,11 @@ class Subject:
         distances = (lattice(frame(self.mask), COARSE, COARSE)[..., None] - self.points).abs()
         maps = (-((distances / (0.25 * self.radius)) ** 2)).softmax(2) @ values
         return resized(maps.permute(2, 0, 1)[None], self.mask.shape)[0]
+
+    def cut_out(self) -> "Subject":
+        """Its largest piece with nothing of its surroundings, to be set down somewhere else."""
+        mask = matted(self.image, self.mask * blurred(tidy(self.mask > 0.3, 1), 1).gt(0.05))
+        return replace(self, mask=mask)
 
     @property
     def cut(self) -> float:
@@ -214,7 +223,7 @@ def placement(query: Subject, donor: Subject, centre: Tensor, radius: float) -> 
     scale = max(donor.radius / radius, 0.5)
     room = torch.tensor(query.mask.shape[::-1]) - radius
     inside = torch.view_as_real(centre).clamp(min=radius).minimum(room)  # so that it all shows
-    return scale * (pixels_of(query.mask) - torch.view_as_complex(inside)) + donor.points.mean()
+    return scale * (pixels_of(query.mask) - torch.view_as_complex(inside)) + donor.centre
 
 
 def parts_of(subject: Subject, count: int) -> Tensor:

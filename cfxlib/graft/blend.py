@@ -113,7 +113,7 @@ class Canvas:
         seen = inset(points, frame(other.mask), 0.15 * other.radius)
         paste = ramp(blurred(cover, 0.6 * self.unit), 0.35, 0.95)
         erase = ramp(blurred(mask, 1.5 * self.unit), 0.03, 0.2) * (seen if kind == "part" else 1)
-        erase = erase * ramp(blurred(1 - paste, self.unit), 0.01, 0.1)
+        erase = erase * ramp(blurred(1 - paste * seen, self.unit), 0.01, 0.1)
         if kind == "part":  # a wide hole cannot be filled well, so there the query's object stays
             wide = ramp(blurred(mask * (1 - cover), 10 * self.unit), 0.6, 0.85)
             stays = ramp(blurred(wide, 14 * self.unit), 0.02, 0.2)
@@ -128,7 +128,7 @@ class Canvas:
         paste = paste * seen * (1 - goes_on * (1 - inward))
         change = self.image.lerp(self.backdrop, erase).lerp(colours, paste) - self.image
         misfit = 16 * (1 - seen) * seen * cover * (1 - mask)  # a stump, in the open
-        misfit += 4 * (cover - mask).abs() if kind == "part" else 1.5 * mask * (1 - cover)
+        misfit += 4 * (cover - mask).abs() if kind == "part" else 1.5 * mask * (1 - cover * seen)
         return Sheet(donor, kind, points, colours, paste, erase, change.abs().mean(0), misfit)
 
     def plain_sheet(

@@ -161,8 +161,7 @@ class _Job:
         """The search's choice must flip again as a full-size picture, or the search goes on."""
         safe, checked = search.least / 2, []
         for _ in stages:
-            if search.score(search.best()) < math.inf:
-                search.trim()
+            search.trim()
             while search.score(best := search.best()) < math.inf:
                 checked.append(self.finished(search.canvas, best))
                 if checked[-1][1] > safe:

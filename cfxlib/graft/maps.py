@@ -57,6 +57,24 @@ def edgeless(image: Tensor, mask: Tensor, sigma: float) -> Tensor:
     return 1 - ramp((inside - outside).square().sum(0).sqrt(), 0.15, 0.4)
 
 
+def matted(image: Tensor, mask: Tensor, levels: int = 12) -> Tensor:
+    """A mask without what has the colours around it, such as the ground between an ant's legs."""
+    red, green, blue = (image * (levels - 1e-3)).long()
+    bins, unit = (red * levels + green) * levels + blue, max(mask.shape) / 224
+
+    def commonness(weights: Tensor) -> Tensor:
+        """Of each pixel's colour, among the pixels with these weights."""
+        counts = bins.flatten().bincount(weights.flatten(), levels**3).view(levels, levels, levels)
+        counts = blurred(blurred(counts, 0.5).transpose(0, 2), 0.3).transpose(0, 2)
+        return counts.flatten()[bins] / (counts.sum() + 1e-6)
+
+    around, kept = commonness(((blurred(mask, 10 * unit) > 0.03) & (mask < 0.1)).float()), mask
+    for _ in range(4):  # what is dropped no longer speaks for its own colour
+        inside = commonness(kept)
+        kept = mask * ramp(blurred(inside / (inside + around + 1e-9), unit), 0.4, 0.65)
+    return kept
+
+
 def tidy(mask: Tensor, share: float) -> Tensor:
     """A boolean mask without the specks that are less than this share of its largest blob."""
     from scipy.ndimage import label

@@ -25,6 +25,7 @@ class Search:
     surcharge: Tensor  # (H, W), on what earlier answers have changed
     margins: dict[Pieces, float]  # at first, only that of no pieces
     costs: dict[Pieces, float] = field(default_factory=dict)
+    trimmed: set[Pieces] = field(default_factory=set)
 
     def measure(self, *trials: Pieces) -> list[float]:
         if new := [pieces for pieces in dict.fromkeys(trials) if pieces not in self.margins]:
@@ -87,12 +88,15 @@ class Search:
                 return
             self.measure(chosen)
 
+    def sways(self, sheet: Sheet) -> bool:
+        """Whether all of a sheet goes a good part of the way to the goal."""
+        before, margin = self.measure((), (sheet.whole,))
+        return margin - before >= 0.35 * (self.goal - before)
+
     def spot(self, sheet: Sheet) -> list[Piece]:
-        """Where a sheet matters, if it does: close in while one corner keeps most of the gain."""
+        """Where a sheet matters: close in while one corner keeps most of the gain."""
         piece, box = sheet.whole, torch.tensor(self.canvas.room).float()
         before, margin = self.measure((), (piece,))
-        if margin - before < 0.35 * (self.goal - before):
-            return []
         for keeps in (0.55, 0.65, 0.75, 0.75, 0.75):
             x, y = (0.35 * (box[2:] - box[:2])).tolist()
             cuts = [[0, 0, -x, -y], [x, 0, 0, -y], [0, y, -x, 0], [x, y, 0, 0]]
@@ -107,6 +111,8 @@ class Search:
 
     def trim(self) -> None:
         """Drop the best set's needless pieces, then the places where it changes least."""
+        if self.best() in self.trimmed or self.score(self.best()) == math.inf:
+            return
         for piece in self.best()[:-1]:
             self.consider(tuple(other for other in self.best() if other is not piece))
         best = self.best()
@@ -115,3 +121,4 @@ class Search:
             [margin] = self.measure(self.canvas.tightened(best, share))
             if margin < 0.6 * min(self.goal, self.margins[best]):
                 break
+        self.trimmed.add(self.best())

@@ -50,26 +50,32 @@ class Stages:
                 try_regions(search, finder, donor)
             yield
         else:
-            rivals = background(search, finder, donors[0])
+            rivals = background(search, finder, donors[:3])
             if self.posed:
                 try_parts(search, *warped_sheets(search.canvas, finder, donors, self.seed), rivals)
+                search.trim()
                 if search.score(search.best()) < BLUNT:
                     yield
             try_objects(search, finder, donors, self.posed)
+            if not self.posed and search.score(search.best()) >= BLUNT:
+                try_objects(search, finder, [n for n in self.best if n not in donors], False)
             if self.posed or search.score(search.best()) < BLUNT:
                 yield
         for donor in sorted(self.surest, key=used.__contains__)[:3]:
-            try_regions(search, finder, donor)
+            try_regions(search, finder, donor, misfit=1 if self.registered else 3)
             yield
 
 
-def background(search: Search, finder: Finder, donor: int) -> list[Piece]:
-    """The part of a distractor's background that sways the model, if any does."""
-    canvas, masks = search.canvas, (search.canvas.subject.mask, finder.sharp(donor).mask)
-    ours, theirs = (blurred(mask, 3 * canvas.unit) for mask in masks)
-    points, outside = mirrored_in(theirs > 0.02), 1 - ramp(ours[canvas.view], 0.1, 0.5)
-    sheet = canvas.plain_sheet(donor, "background", finder.images[donor], points, outside)
-    return search.spot(replace(sheet, stray=0.25))
+def background(search: Search, finder: Finder, donors: Sequence[int]) -> list[Piece]:
+    """The part of a distractor's background that sways the model, if most of theirs do."""
+    canvas, sheets = search.canvas, []
+    outside = 1 - ramp(blurred(canvas.subject.mask, 3 * canvas.unit)[canvas.view], 0.1, 0.5)
+    for donor in donors:
+        points = mirrored_in(blurred(finder.sharp(donor).mask, 3 * canvas.unit) > 0.02)
+        sheet = canvas.plain_sheet(donor, "background", finder.images[donor], points, outside)
+        sheets.append(replace(sheet, stray=0.25))
+    swaying = list(filter(search.sways, sheets))  # one alone may do so by chance
+    return search.spot(swaying[0]) if 2 * len(swaying) > len(sheets) else []
 
 
 def warped_sheets(
@@ -125,11 +131,12 @@ def try_objects(search: Search, finder: Finder, donors: Sequence[int], posed: bo
     canvas, query = search.canvas, search.canvas.subject
     # With no pose in common, the query's mask is in doubt too: it gives neither size nor outline.
     radii = (
-        query.radius * torch.tensor([1, 1.3]) if posed else canvas.unit * torch.tensor([28, 39, 52])
+        query.radius * torch.tensor([1, 1.3]) if posed else canvas.unit * torch.tensor([25, 35, 47])
     )
-    centre = query.points.mean() if posed else query.focus
-    for donor, radius in product(donors, radii.tolist()):
-        other = finder.sharp(donor)
+    centre = query.points.mean() if posed else query.focus.lerp(query.centre, 0.35)
+    others = {donor: finder.sharp(donor) for donor in donors}
+    others = {donor: other if posed else other.cut_out() for donor, other in others.items()}
+    for (donor, other), radius in product(others.items(), radii.tolist()):
         sheet = canvas.object_sheet(donor, "object", other, placement(query, other, centre, radius))
         sheet = replace(
             sheet, misfit=sheet.misfit + (1.5 + 2 * (query.cut + other.cut) if posed else 0.8)
@@ -140,16 +147,17 @@ def try_objects(search: Search, finder: Finder, donors: Sequence[int], posed: bo
             search.consider((Piece(on_top, ramp(blurred(sheet.paste, 3 * canvas.unit), 0, 0.3)),))
 
 
-def try_regions(search: Search, finder: Finder, donor: int) -> None:
+def try_regions(search: Search, finder: Finder, donor: int, misfit: float = 1) -> None:
     """Tiles of a distractor as it is. All of them together are the distractor, which flips."""
     canvas, start, image = search.canvas, search.best(), finder.images[donor]
     sheet = canvas.plain_sheet(donor, "region", image, pixels_of(image), torch.ones_like(image[0]))
+    sheet = replace(sheet, misfit=misfit)
     left, top, right, bottom = canvas.room
     across, down = (
         pairwise(torch.linspace(*ends, 4).tolist()) for ends in ((left, right), (top, bottom))
     )
     tiles = [sheet.tile(x[0], y[0], x[1], y[1]) for x, y in product(across, down)]
-    tiles += search.spot(sheet)
+    tiles += search.spot(sheet) if search.sways(sheet) else []
     search.grow(tiles)
     if search.margins[start] < search.least:
         search.grow(tiles, start)

@@ -136,7 +136,7 @@ def _load_sam(segmenter: Segmenter, version: object, device: torch.device) -> An
     positions = state.get("image_encoder.pos_embed")  # (1, 64, 64, width)
     if positions is None or positions.shape[-1] not in SIZES:
         raise CfxError(f"{segmenter.weights} does not hold the weights of SAM.")
-    with torch.random.fork_rng([]):
+    with torch.device("meta"):  # drawing random weights would take a second
         sam = sam_model_registry[SIZES[positions.shape[-1]]]()
     sam.load_state_dict(state, assign=True)
     size, side = segmenter.size, segmenter.size // 16

@@ -50,7 +50,7 @@ def _outline(ax: Axes, mask: Tensor, points: Tensor, number: int) -> None:
     inside = points[mask]
     top = inside[(inside.imag + 0.3 * (inside.real - inside.real.mean()).abs()).argmin()]
     badge = {"boxstyle": "circle,pad=0.2", "facecolor": "white", "edgecolor": "black"}
-    place = float(top.real), float(top.imag)
+    place = float(top.real), max(float(top.imag), 0.06 * ax.get_ylim()[0])  # clear of the title
     ax.annotate(str(number), place, (0, 4), textcoords="offset points", ha="center", bbox=badge)
 
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageChops, ImageDraw
 from torchvision import transforms
 
 import cfxlib
@@ -99,6 +99,22 @@ def test_the_record_describes_the_picture(made, red_crown, photos):
     assert record["parts"][-1]["target_probability"] == pytest.approx(float(chance), abs=1e-5)
     left, top, right, bottom = record["parts"][0]["box"]
     assert changed(made, photos[0])[top:bottom, left:right].mean() > 0.5
+
+
+def test_a_part_that_leaves_the_models_view_is_grafted_whole(jays, photos):
+    crown = jays[0].draw(400).part_masks["crown"]
+    middle = int(crown.nonzero()[0].mean())
+    # The model's crop starts 25 pixels down, which here is the middle of the crown.
+    query = ImageChops.offset(photos[0], 0, 25 - middle)
+    crown = np.roll(crown, 25 - middle, 0)
+    seen = cfxlib.Geometry().mask(crown)
+    made = run(lambda x: 12 * (x[:, 0] - x[:, 2])[:, seen].mean(1) - 1, [query, *photos[1:]])
+    moved = changed(made, query)
+    assert made.reason is None and moved.sum() < 4 * crown.sum()
+    assert moved[10:25][crown[10:25]].mean() > 0.7
+    assert made.parts[0].box[1] < 20 and made.parts[0].mask.shape == (224, 224)
+    figure = graft_figure(made, ["azure", "scarlet"])
+    assert any("dashed box" in text.get_text() for text in figure.axes[0].texts)
 
 
 def test_the_order_of_the_distractors_does_not_matter(made, red_crown, photos):

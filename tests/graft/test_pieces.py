@@ -4,11 +4,16 @@ import cmath
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
 from torch.nn.functional import normalize
 
+from cfxlib import Geometry
 from cfxlib.graft.align import Subject, match, parts_of, placement, warp
 from cfxlib.graft.blend import Canvas
-from cfxlib.graft.maps import edgeless, lattice, pixels_of, sampled, solid, without
+from cfxlib.graft.framing import Original
+from cfxlib.graft.maps import edgeless, lattice, matted, pixels_of, sampled, solid, without
 from cfxlib.graft.search import Search
 
 PIXELS = pixels_of(torch.empty(96, 128))
@@ -94,3 +99,25 @@ def test_an_outline_is_edgeless_only_where_the_colour_goes_on():
     image[0, 24:] = 1  # a red body, which goes on below a mask of its top
     mask[24:60] = 1
     assert edgeless(image, mask, 4)[[24, 60], 64].tolist() == [0, 1]
+
+
+def test_a_matte_drops_the_ground_between_the_legs():
+    x, y = (PIXELS - 64 - 48j).real.abs(), (PIXELS - 64 - 48j).imag.abs()
+    ant, outline = (x.minimum(y) < 5) & (x.maximum(y) < 30), x.maximum(y) < 30
+    ground = 0.7 + 0.1 * torch.rand(3, 96, 128, generator=torch.Generator().manual_seed(0))
+    kept = matted(ground.where(~ant, 0.1), outline.float()) > 0.5
+    assert (kept != ant).sum() < 0.1 * ant.sum()
+
+
+@given(st.tuples(st.integers(40, 900), st.integers(40, 900)), st.integers(0, 3))
+def test_a_widened_view_stays_in_the_photo_and_keeps_each_pixels_place(size, turns):
+    geometry, mask = Geometry(40, 32), torch.zeros(32, 32)
+    mask[10:20, :5] = 1
+    seen = Original(Image.new("L", size), geometry.box(size), mask.shape)
+    wide, view = seen.widened(mask.rot90(turns))
+    places = wide.locate(pixels_of(torch.empty(wide.shape)))
+    torch.testing.assert_close(places[view], seen.locate(pixels_of(mask)), atol=1e-3, rtol=0)
+    left, top, right, bottom = wide.crop
+    assert min(left, top, size[0] - right, size[1] - bottom) > -1e-3
+    grew = [abs(new - old) > 1e-3 for new, old in zip(wide.crop, seen.crop, strict=True)]
+    assert grew == [side == -turns % 4 for side in range(4)]
