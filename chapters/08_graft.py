@@ -319,10 +319,11 @@ show(
 )
 
 # %% [markdown]
-# Real photos fail in a few more ways. An outline can take the flower along with the bee, and an
-# animal is cut where the model's crop ends. Light is not matched, so a part from a sunny photo
-# stands out in a dim one. And the smallest change that *this* model accepts need not convince
-# anyone else: if a red fleck makes a blackbird red-winged, that is a finding about the model.
+# Real photos fail in a few more ways. An outline can take the flower along with the bee, and a
+# face that is turned another way can leave a second nose. Light is not matched, so a part from a
+# sunny photo stands out in a dim one. And the smallest change that *this* model accepts need not
+# convince anyone else: if a red fleck makes a blackbird red-winged, that is a finding about the
+# model.
 
 # %% tags=["nbval-check-output", "remove-cell"]
 flips = table["saved file flips"]

@@ -124,10 +124,11 @@ class Finder:
     def outlined(self, index: int, image: Tensor, view: tuple[slice, slice]) -> Subject:
         """That look, in an `image` of which the photo is a `view`."""
         rough = self.maps[index]
-        cells = bounds(rough >= rough.max() / 2, margin=2)
-        left, top, right, bottom = (
-            edge if cell in (0, SIDE) else span.start + cell * (span.stop - span.start) // SIDE
-            for cell, span, edge in zip(cells, 2 * view[::-1], map(int, frame(image)), strict=True)
+        tight, loose = (bounds(rough >= rough.max() / 2, margin) for margin in (0, 2))
+        spans, edges = 2 * view[::-1], frame(image)
+        left, top, right, bottom = (  # an object that meets the view's edge may go on
+            int(edge) if end in (0, SIDE) else span.start + cell * (span.stop - span.start) // SIDE
+            for end, cell, span, edge in zip(tight, loose, spans, edges, strict=True)
         )
         close = image[:, top:bottom, left:right]
         patches, attention = (x[0].cpu() for x in patch_features([close], self.device, FINE_SIDE))
@@ -153,6 +154,16 @@ class Match:
     turn: Tensor  # the `a` and `b` of the rigid move that most of the points agree on
     shift: Tensor
     agreement: float  # from 0 to 1: how alike the two poses are
+
+    @property
+    def scale(self) -> float:
+        """How many of the distractor's pixels span what one of the query's does, pose aside."""
+        weights = self.trust**2 / (self.trust**2).sum()
+        here, there = (
+            weights @ (points - (weights * points).sum()).abs()
+            for points in (self.here, self.there)
+        )
+        return float((there + 1) / (here + 1))
 
 
 def match(query: Subject, donor: Subject, seed: int) -> Match:

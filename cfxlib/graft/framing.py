@@ -51,12 +51,13 @@ class Original:
         return sampled(reduced, points / factor, "bicubic").clamp(0, 1)
 
     def widened(self, mask: Tensor) -> tuple["Original", Window]:
-        """With the photo's margins on each side that a mask reaches, and where the old box lies."""
+        """With the photo's margins on each side that a mask is near, and where the old box lies."""
         crop, (height, width) = np.array(self.crop), self.shape
         sides, edges = np.array([width, height] * 2), np.array([0, 0, *self.photo.size])
         step = np.tile(crop[2:] - crop[:2], 2) / sides * (-1, -1, 1, 1)  # a pixel, going outwards
-        is_reached = [bool(e.max() > 0.5) for e in (mask[:, 0], mask[0], mask[:, -1], mask[-1])]
-        added = np.clip((edges - crop) / step + 1e-6, 0, WIDEST * sides).astype(int) * is_reached
+        x, y = width // 10 + 1, height // 10 + 1  # a new beak may be longer than the old one
+        is_near = [bool(e.max() > 0.5) for e in (mask[:, :x], mask[:y], mask[:, -x:], mask[-y:])]
+        added = np.clip((edges - crop) / step + 1e-6, 0, WIDEST * sides).astype(int) * is_near
         left, top, right, bottom = added.tolist()
         shape = torch.Size([top + height + bottom, left + width + right])
         wide = Original(self.photo, tuple((crop + added * step).tolist()), shape)

@@ -1,5 +1,6 @@
 """What the search is offered, from the gentlest change to the bluntest."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise, product
@@ -56,9 +57,11 @@ class Stages:
                 search.trim()
                 if search.score(search.best()) < BLUNT:
                     yield
-            try_objects(search, finder, donors, self.posed)
+            try_objects(search, finder, donors, self.posed, self.seed)
             if not self.posed and search.score(search.best()) >= BLUNT:
-                try_objects(search, finder, [n for n in self.best if n not in donors], False)
+                try_objects(
+                    search, finder, [n for n in self.best if n not in donors], False, self.seed
+                )
             if self.posed or search.score(search.best()) < BLUNT:
                 yield
         for donor in sorted(self.surest, key=used.__contains__)[:3]:
@@ -69,7 +72,7 @@ class Stages:
 def background(search: Search, finder: Finder, donors: Sequence[int]) -> list[Piece]:
     """The part of a distractor's background that sways the model, if most of theirs do."""
     canvas, sheets = search.canvas, []
-    outside = 1 - ramp(blurred(canvas.subject.mask, 3 * canvas.unit)[canvas.view], 0.1, 0.5)
+    outside = 1 - ramp(blurred(canvas.subject.mask, 1.2 * canvas.unit)[canvas.view], 0.15, 0.65)
     for donor in donors:
         points = mirrored_in(blurred(finder.sharp(donor).mask, 3 * canvas.unit) > 0.02)
         sheet = canvas.plain_sheet(donor, "background", finder.images[donor], points, outside)
@@ -126,21 +129,25 @@ def try_parts(search: Search, sheets: list[Sheet], telling: Tensor, rivals: list
         weights = [piece.weight for piece in pieces[:PARTS]]
 
 
-def try_objects(search: Search, finder: Finder, donors: Sequence[int], posed: bool) -> None:
+def try_objects(
+    search: Search, finder: Finder, donors: Sequence[int], posed: bool, seed: int
+) -> None:
     """Whole objects with no warp, in a few sizes."""
     canvas, query = search.canvas, search.canvas.subject
     # With no pose in common, the query's mask is in doubt too: it gives neither size nor outline.
     radii = (
         query.radius * torch.tensor([1, 1.3]) if posed else canvas.unit * torch.tensor([25, 35, 47])
     )
-    centre = query.points.mean() if posed else query.focus.lerp(query.centre, 0.35)
+    centre = query.points.mean() if posed else query.focus
     others = {donor: finder.sharp(donor) for donor in donors}
     others = {donor: other if posed else other.cut_out() for donor, other in others.items()}
     for (donor, other), radius in product(others.items(), radii.tolist()):
         sheet = canvas.object_sheet(donor, "object", other, placement(query, other, centre, radius))
-        sheet = replace(
-            sheet, misfit=sheet.misfit + (1.5 + 2 * (query.cut + other.cut) if posed else 0.8)
-        )
+        misfit = 0.8
+        if posed:  # a head alone, grown to the size of a whole animal, is no object
+            growth = math.log(match(query, other, seed).scale * radius / other.radius)
+            misfit = 1.5 + 2 * (query.cut + other.cut) + 12 * max(growth - 0.25, 0)
+        sheet = replace(sheet, misfit=sheet.misfit + misfit)
         search.consider((sheet.whole,))
         if not posed:  # on top of the old object, whose face must not peer out beside it
             on_top = replace(sheet, stray=0.4 * query.left_showing(sheet.paste))
