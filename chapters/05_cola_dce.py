@@ -438,11 +438,13 @@ if mistakes := int((beliefs.argmax(1) != truths).sum()):
 # Colours change readily. Shapes, such as a beak or a tail, often come out as a smudge.
 
 # %% tags=["remove-input"]
-papers, earlier = stored("layers", metric="first concept in a true part")["value"]
+placed = stored("layers").query("metric.str.startswith('first concept')")["value"]
+papers, accepted, rejected, earlier, *_ = placed
 say(
     f"On the stored toybirds cola-dce flips {value(larger, 'cola-dce', 'flip_rate'):.1%}, but the "
     f"judge sees the target in {value(larger, 'cola-dce', 'judge_rate'):.0%}. The first concept's "
-    f"map peaks in a part that truly differs in {papers:.0%}. Concepts from an earlier layer, "
+    f"map peaks in a part that truly differs in {papers:.0%}: in {accepted:.0%} of the pictures "
+    f"that a second judge accepts, and {rejected:.0%} of the rest. Concepts from an earlier layer, "
     f"layer3, score {earlier:.0%}."
 )
 

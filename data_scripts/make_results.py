@@ -5,17 +5,22 @@ and started again.
 """
 
 import argparse
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from colour_attributes import described
 from experiments import TABLES, command
 
 import cfxlib
+from cfxlib.comparing import Comparison
 from cfxlib.console import guarded
 from cfxlib.course.tables import store
 from cfxlib.data.dataset import Dataset
 from cfxlib.data.toybirds import Toybird
+from cfxlib.evaluation.intervals import wilson
 from cfxlib.evaluation.judging import Judge
 from cfxlib.evaluation.metrics import true_parts
 from cfxlib.evaluation.protocol import with_papers_geometry
@@ -24,6 +29,8 @@ from cfxlib.models.labels import matched
 
 PAINTED = ("painting", "layers", "targets", "concepts", "samplers")
 SECOND_JUDGE = "resnet50"  # no setting may ever be chosen by what it says
+PLACED, JUDGED = "first concept in a true part", "second judge agrees"
+VERDICTS = {"if accepted": True, "if rejected": False}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("table", choices=TABLES)
@@ -53,9 +60,20 @@ def toybird_metrics(data: Dataset) -> dict[str, Any]:
         parts = true_parts(bird, result.target_index, clf.geometry)
         return any(part.flatten()[heat.argmax()] for part in parts)
 
-    placed = {"first concept in a true part": peaks_in_true_part}
-    judged = {"second judge agrees": Judge(SECOND_JUDGE, clf, data).agrees}
+    placed = {PLACED: peaks_in_true_part}
+    judged = {JUDGED: Judge(SECOND_JUDGE, clf, data).agrees}
     return judged | placed if args.table == "layers" else {**judged}
+
+
+def by_verdict(measured: Comparison) -> Iterator[pd.DataFrame]:
+    """The first concept's score apart, for the pictures that the second judge accepts or not."""
+    for (row, run), (verdict, agrees) in product(measured.runs.items(), VERDICTS.items()):
+        own = [record["metrics"] for record in run]
+        hits = [one[PLACED] for one in own if one[JUDGED] == agrees]
+        low, high = wilson(sum(hits), len(hits))
+        line = measured.lines[(measured.lines["row"] == row) & (measured.lines["metric"] == PLACED)]
+        counts = {"value": sum(hits) / len(hits), "low": low, "high": high, "counted": len(hits)}
+        yield line.assign(metric=f"{PLACED}, {verdict}", **counts)
 
 
 def main() -> None:
@@ -71,6 +89,8 @@ def main() -> None:
     print(measured)
 
     lines = measured.lines
+    if args.table == "layers":
+        lines = pd.concat([lines, *by_verdict(measured)])
     if args.table != "samplers":  # other rows may be measured days apart, so count their pairs
         lines = lines[lines["metric"] != "seconds"]
     store(args.table, lines, list(table), command(__file__, args))

@@ -9,7 +9,7 @@ from torch import Tensor
 from cfxlib.concepts.relevance import References
 from cfxlib.concepts.tracing import Concepts
 from cfxlib.models.classifier import Classifier
-from cfxlib.plots.style import TARGET, overlay, picture, player, styled, styled_figure
+from cfxlib.plots.style import TARGET, overlay, picture, player, spotlight, styled, styled_figure
 from cfxlib.words import short
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def concept_panel(
     panel: SubFigure, concepts: Concepts, references: References | None = None, shown: int = 3
 ) -> None:
     """A row for each of the first concepts: its share, its place, and what it is elsewhere."""
-    shares, widths = concepts.shares[:shown].tolist(), [1.4, 1] + [4] * (references is not None)
+    shares, widths = concepts.shares[:shown].tolist(), [1.4, 1.3] + [4] * (references is not None)
     axes = panel.subplots(len(shares), len(widths), width_ratios=widths, squeeze=False)
     for rank, (bar, place, *examples) in enumerate(axes):
         channel = int(concepts.channels[rank])
@@ -66,7 +66,9 @@ def concept_panel(
         bar.text(0, 0.3, f"{('less', 'more')[richer]} of concept {channel}")
         bar.text(0, -0.3, f"{shares[rank]:.0%} of the gain", va="top")
         bar.set_axis_off()
-        picture(place, overlay(concepts.pictures[richer], where))
+        level = where.cpu() / where.max().clamp(min=1e-12).cpu()
+        picture(place, spotlight(concepts.pictures[richer].cpu(), (4 * level).clamp(max=1)))
+        place.contour(level, [0.3], colors="black", linewidths=0.5)
         if references is not None:
             picture(examples[0], torch.cat(list(references.pictures(channel)), 2))
     together = f"{len(concepts.channels)} concepts carried {concepts.carried:.0%}"
