@@ -239,8 +239,9 @@ targets = pd.concat(painting.compare(rows, model=name).lines for name in paintin
 metrics = ["flip_rate", "judge_rate", "fid"]
 show_results(targets, metrics, f"This run ({painting.data.name}).", of="method, target")
 larger = stored("targets")
-show_results(larger, metrics, "Stored results (toybirds, ResNet-18).", of="method, target")
-say(contrast(larger, "flip_rate", "ldce, wordnet", "ldce, attribution"))
+show_results(larger, metrics, "Stored results (toybirds).", of="method, target")
+for name, own in larger.groupby("model"):
+    say(f"{name}: " + contrast(own, "flip_rate", "ldce, wordnet", "ldce, attribution"))
 show_table(
     wide(published("targets").assign(n="1,000"), metrics, of="method, target"),
     "CoLa-DCE's Table 1, second-hand: ImageNet, VGG-16 with batch norm, a large painter.",

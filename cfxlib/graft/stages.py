@@ -59,9 +59,8 @@ class Stages:
                     yield
             try_objects(search, finder, donors, self.posed, self.seed)
             if not self.posed and search.score(search.best()) >= BLUNT:
-                try_objects(
-                    search, finder, [n for n in self.best if n not in donors], False, self.seed
-                )
+                rest = [donor for donor in self.best if donor not in donors]
+                try_objects(search, finder, rest, self.posed, self.seed)
             if self.posed or search.score(search.best()) < BLUNT:
                 yield
         for donor in sorted(self.surest, key=used.__contains__)[:3]:
