@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, normalize, one_hot
 
-from cfxlib.data.geometry import blurred, resized
+from cfxlib.data.geometry import Box, blurred, resized
 from cfxlib.graft.maps import bounds, frame, lattice, matted, pixels_of, ramp, tidy, without
 from cfxlib.models.parts import (
     FINE_SIDE,
@@ -229,11 +229,10 @@ def likeness(query: Subject, donor: Subject, points: Tensor) -> Tensor:
     return (query.features * donor.features[nearest]).sum(1) * (distances < 0.25 * donor.radius)
 
 
-def placement(query: Subject, donor: Subject, centre: Tensor, radius: float) -> Tensor:
-    """As `warp`, for objects with no pose in common: one takes the other's place and size."""
-    scale = max(donor.radius / radius, 0.5)
-    room = torch.tensor(query.mask.shape[::-1]) - radius
-    inside = torch.view_as_real(centre).clamp(min=radius).minimum(room)  # so that it all shows
+def placement(query: Subject, donor: Subject, centre: Tensor, radius: float, room: Box) -> Tensor:
+    """As `warp`, but unbent: the distractor's object at this place and size, inside the `room`."""
+    scale, (start, end) = max(donor.radius / radius, 0.5), torch.tensor(room).view(2, 2)
+    inside = torch.view_as_real(centre).maximum(start + radius).minimum(end - radius)
     return scale * (pixels_of(query.mask) - torch.view_as_complex(inside)) + donor.centre
 
 

@@ -90,7 +90,7 @@ def graft(
     job = _Job(clf, [views[0], *(views[1 + n] for n in order)], order, target, within)
     finder = Finder(torch.cat([photo[None], distractors[order]]), clf.device)
     stages = Stages(finder, job.photos_margins, donors, seed)
-    canvas = job.canvas(finder, stages)
+    canvas = job.canvas(finder, stages.registered)
     # Logits have no natural scale, so the goal is set by the margins of real photos.
     usual = max(stages.usual_margin, -0.35 * job.margin)
     goal = confidence * min(usual, math.sqrt(usual * SURE))
@@ -139,16 +139,15 @@ class _Job:
             self.originals[index] = Original(whole, crop, view.image.shape[1:])
         return self.originals[index]
 
-    def canvas(self, finder: Finder, stages: Stages) -> Canvas:
+    def canvas(self, finder: Finder, registered: bool) -> Canvas:
         """The query and, where its object leaves the model's view, the photo's margins too."""
         rough = finder.rough[0]
-        is_whole = stages.posed and not stages.registered  # else the outline is in doubt
-        wide, view = self.original(0).widened(rough.mask * is_whole)
+        wide, view = self.original(0).widened(rough.mask * (not registered))
         self.originals[0], image = wide, rough.image
         if wide.shape != rough.mask.shape:
             image = wide.colours(pixels_of(torch.empty(wide.shape)))
             image[:, *view] = rough.image
-        subject = rough if stages.registered else finder.outlined(0, image, view)
+        subject = rough if registered else finder.outlined(0, image, view)
         return Canvas(image, subject, wide.allowed(self.mask), view)
 
     def photos_margins(self, images: Tensor) -> Tensor:

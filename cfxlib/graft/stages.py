@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from cfxlib.data.geometry import blurred
-from cfxlib.graft.align import Finder, likeness, match, parts_of, placement, warp
+from cfxlib.graft.align import Finder, Subject, likeness, match, parts_of, placement, warp
 from cfxlib.graft.blend import Canvas, Piece, Sheet
-from cfxlib.graft.maps import mirrored_in, pixels_of, ramp, solid
+from cfxlib.graft.maps import frame, mirrored_in, pixels_of, ramp, solid
 from cfxlib.graft.search import Search
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose
@@ -45,7 +45,8 @@ class Stages:
     def run(self, search: Search, used: set[int]) -> Iterator[None]:
         """Offer ever blunter changes, and pause whenever the best so far may be good enough."""
         finder = self.finder
-        donors = ([donor for donor in self.best if donor not in used] or self.best)[: self.count]
+        fresh = [donor for donor in self.best if donor not in used] or self.best
+        donors = fresh[: self.count]
         if self.registered:
             for donor in donors[:2]:
                 try_regions(search, finder, donor)
@@ -57,12 +58,12 @@ class Stages:
                 search.trim()
                 if search.score(search.best()) < BLUNT:
                     yield
-            try_objects(search, finder, donors, self.posed, self.seed)
-            if not self.posed and search.score(search.best()) >= BLUNT:
-                rest = [donor for donor in self.best if donor not in donors]
-                try_objects(search, finder, rest, self.posed, self.seed)
-            if self.posed or search.score(search.best()) < BLUNT:
+                try_objects(search, {n: finder.sharp(n) for n in donors}, self.seed)
                 yield
+            else:
+                try_cut_outs(search, {n: finder.sharp(n).cut_out() for n in fresh}, self.count)
+                if search.score(search.best()) < BLUNT:
+                    yield
         for donor in sorted(self.surest, key=used.__contains__)[:3]:
             try_regions(search, finder, donor, misfit=1 if self.registered else 3)
             yield
@@ -128,29 +129,36 @@ def try_parts(search: Search, sheets: list[Sheet], telling: Tensor, rivals: list
         weights = [piece.weight for piece in pieces[:PARTS]]
 
 
-def try_objects(
-    search: Search, finder: Finder, donors: Sequence[int], posed: bool, seed: int
-) -> None:
-    """Whole objects with no warp, in a few sizes."""
+def try_objects(search: Search, others: dict[int, Subject], seed: int) -> None:
+    """Whole objects with no warp, in the place and about the size of the query's."""
     canvas, query = search.canvas, search.canvas.subject
-    # With no pose in common, the query's mask is in doubt too: it gives neither size nor outline.
-    radii = (
-        query.radius * torch.tensor([1, 1.3]) if posed else canvas.unit * torch.tensor([25, 35, 47])
+    for (donor, other), radius in product(others.items(), (query.radius, 1.3 * query.radius)):
+        points = placement(query, other, query.points.mean(), radius, frame(query.mask))
+        sheet = canvas.object_sheet(donor, "object", other, points)
+        # A head alone, grown to the size of a whole animal, is no object.
+        growth = math.log(match(query, other, seed).scale * radius / other.radius)
+        misfit = 1.5 + 2 * (query.cut + other.cut) + 12 * max(growth - 0.25, 0)
+        search.consider((replace(sheet, misfit=sheet.misfit + misfit).whole,))
+
+
+def try_cut_outs(search: Search, others: dict[int, Subject], count: int) -> None:
+    """The same with no pose in common, where the query's mask gives neither size nor outline."""
+    canvas, query = search.canvas, search.canvas.subject
+    # An outline may have missed its object, so each must first convince on plain grey.
+    alone = search.margins_of(
+        torch.stack([(o.image - 0.5) * o.mask + 0.5 for o in others.values()])
     )
-    centre = query.points.mean() if posed else query.focus
-    others = {donor: finder.sharp(donor) for donor in donors}
-    others = {donor: other if posed else other.cut_out() for donor, other in others.items()}
-    for (donor, other), radius in product(others.items(), radii.tolist()):
-        sheet = canvas.object_sheet(donor, "object", other, placement(query, other, centre, radius))
-        misfit = 0.8
-        if posed:  # a head alone, grown to the size of a whole animal, is no object
-            growth = math.log(match(query, other, seed).scale * radius / other.radius)
-            misfit = 1.5 + 2 * (query.cut + other.cut) + 12 * max(growth - 0.25, 0)
-        sheet = replace(sheet, misfit=sheet.misfit + misfit)
+    ranked = [list(others.items())[place] for place in alone.argsort(descending=True, stable=True)]
+    for (rank, (donor, other)), size in product(enumerate(ranked), (27, 37, 50)):
+        if rank >= count and search.score(search.best()) < BLUNT:
+            break
+        points = placement(query, other, query.focus, size * canvas.unit, canvas.room)
+        sheet = canvas.object_sheet(donor, "object", other, points)
+        sheet = replace(sheet, misfit=sheet.misfit + 0.8)
         search.consider((sheet.whole,))
-        if not posed:  # on top of the old object, whose face must not peer out beside it
-            on_top = replace(sheet, stray=0.4 * query.left_showing(sheet.paste))
-            search.consider((Piece(on_top, ramp(blurred(sheet.paste, 3 * canvas.unit), 0, 0.3)),))
+        # On top of the old object, its face must not peer out beside the new one.
+        on_top = replace(sheet, stray=0.4 * query.left_showing(sheet.paste))
+        search.consider((Piece(on_top, ramp(blurred(sheet.paste, 3 * canvas.unit), 0, 0.3)),))
 
 
 def try_regions(search: Search, finder: Finder, donor: int, misfit: float = 1) -> None:
