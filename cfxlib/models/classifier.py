@@ -116,12 +116,18 @@ class Classifier:
         """The classifier as it is now, in bfloat16 where the hardware has that."""
         # Autocast would round frozen weights anew in each call: half of VGG-16's time.
         weights = rounded_weights(self.network, self.device)
-        network = partial(functional_call, self.network, weights) if weights else self.network
+        call = partial(functional_call, self.network, weights, tie_weights=False)
 
         def logits(images: Tensor) -> Tensor:
             with half_precision(self.device):
-                return self.logits(network(self.normalise(images))).to(self.device).float()
+                output = (call if weights else self.network)(self.normalise(images))
+                return self.logits(output).to(self.device).float()
 
+        if weights and self.name == CUSTOM:
+            try:
+                logits(self.probe[:1])
+            except (TypeError, RuntimeError):  # the user's code may keep a layer in 32 bits
+                weights.clear()
         return logits
 
     @cached_property

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import timm
 import torch
@@ -188,3 +190,20 @@ def test_rounding_once_gives_what_autocast_gives(bird_clf):
         expected = bird_clf(bird_clf.probe)
     torch.testing.assert_close(bird_clf.rounded()(bird_clf.probe), expected, atol=0, rtol=0)
     assert {weight.dtype for weight in bird_clf.network.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize("is_head_exact", [False, True])
+def test_rounding_bears_tied_weights_and_a_layer_kept_in_32_bits(is_head_exact):
+    class Own(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = nn.Linear(3, 3), nn.Linear(3, 3)
+            self.last.weight = self.first.weight
+
+        def forward(self, images):
+            hidden = self.first(images.mean((2, 3)))
+            with torch.autocast("cpu", enabled=False) if is_head_exact else nullcontext():
+                return self.last(hidden.float())
+
+    clf = cfxlib.load_classifier(Own(), device="cpu")
+    torch.testing.assert_close(clf.rounded()(clf.probe), clf(clf.probe), atol=0.05, rtol=0)
