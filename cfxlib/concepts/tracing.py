@@ -12,6 +12,8 @@ from cfxlib.concepts.channels import as_maps, concept_layer, log_odds, masked, w
 from cfxlib.data.geometry import blurred
 from cfxlib.models.classifier import Classifier
 
+LEAST_GAIN = 1.0  # in log odds: a photo on the verge would make any share huge
+
 
 @dataclass(frozen=True, eq=False)
 class Concepts:
@@ -81,7 +83,7 @@ def trace_concepts(
     gains = log_odds(_logits_with(clf, photo, layer, mixed), target) - start
     # A failed change may gain next to nothing, so it is measured against reaching even odds.
     whole = float(end if logits[1].argmax() == target else 0) - float(start)
-    shares = gains.cpu() / (whole if whole > 0 else torch.inf)
+    shares = gains.cpu() / max(whole, LEAST_GAIN)
     order = shares[:-1].argsort(descending=True, stable=True)
     ranked = torch.tensor(chosen)[order]
     summed = gradient.sum((1, 2)).cpu()[ranked]

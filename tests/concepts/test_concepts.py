@@ -94,6 +94,13 @@ def test_carried_shares_by_hand(colour_network, branches):
     assert traced.record()["concepts"][0]["gradient"] == pytest.approx(-2, abs=1e-3)
     assert trace_concepts(clf, photo, changed, 1, 2, layer, [1, 0]).channels.tolist() == [0, 1]
     assert trace_concepts(clf, photo, photo, 1, layer=layer).carried == 0
+    # A photo on the verge of flipping, and a change that takes it further away.
+    colour_network[3].bias.data = torch.tensor([0.0, -0.01, -99])
+    clf = cfxlib.load_classifier(network, mean=(0, 0, 0), std=(1, 1, 1), device="cpu")
+    worse = torch.tensor([0.3, 0, 0.5])[:, None, None].repeat(1, 224, 224)
+    assert trace_concepts(clf, 0 * worse, worse, 1, 1, layer).carried == pytest.approx(
+        0.3, abs=1e-3
+    )
 
 
 def test_any_pair_of_pictures_gets_a_concept_figure(bird_clf, images):
