@@ -103,8 +103,8 @@ def audit(
         shortcuts and the copies are looked for there.
     :param grafts: How many mistakes, the surest, get a picture and a graft. All are listed.
     :param pairs: How many of the most confused pairs of classes are surveyed and tested for
-        shortcuts. After a look at every class, so are as many of the most suspect, and any
-        that shows a mark.
+        shortcuts. A look at every class adds as many of the most suspect to those tests, and
+        any other that shows a mark.
     :param surveyed: How many photos of each class of such a pair get a graft.
     :param seed: For the photos that are drawn, and their grafts.
     """

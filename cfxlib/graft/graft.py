@@ -60,7 +60,7 @@ class Graft(Change):
 
     parts: list[Part]
     area: float  #: The share of the model's view that visibly changed.
-    original: Original  #: The photo before.
+    original: Original  #: The photo before, and the box of it in which the graft was sought.
     source: int
     target: int
     before: tuple[float, float]  #: The probabilities of the source and the target in the photo.

@@ -42,9 +42,8 @@ class Search:
                 area += float((opacity * sheet.paste.maximum(sheet.erase) * price).sum())
                 change = opacity * sheet.contrast
                 stray = max(stray, float((change * sheet.stray).sum() / (change.sum() + 1e-6)))
-            self.costs[pieces] = (
-                math.sqrt(area / seen.sum()) + stray + MIXED * max(len(layers) - 1, 0)
-            )
+            mixed = MIXED * max(len(layers) - 1, 0)
+            self.costs[pieces] = math.sqrt(area / seen.sum()) + stray + mixed
         return self.costs[pieces]
 
     def score(self, pieces: Pieces) -> float:

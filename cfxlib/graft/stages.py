@@ -144,10 +144,9 @@ def try_objects(search: Search, others: dict[int, Subject], seed: int) -> None:
 def try_cut_outs(search: Search, others: dict[int, Subject], count: int) -> None:
     """The same with no pose in common, where the query's mask gives neither size nor outline."""
     canvas, query = search.canvas, search.canvas.subject
-    # An outline may have missed its object, so each must first convince on plain grey.
-    alone = search.margins_of(
-        torch.stack([(o.image - 0.5) * o.mask + 0.5 for o in others.values()])
-    )
+    # An outline may have missed its object, so those that convince on plain grey come first.
+    on_grey = [(other.image - 0.5) * other.mask + 0.5 for other in others.values()]
+    alone = search.margins_of(torch.stack(on_grey))
     ranked = [list(others.items())[place] for place in alone.argsort(descending=True, stable=True)]
     for (rank, (donor, other)), size in product(enumerate(ranked), (27, 37, 50)):
         if rank >= count and search.score(search.best()) < BLUNT:
