@@ -216,7 +216,9 @@ show(
 # %%
 after = cfxlib.audit(refitted, mended, grafts=0, surveyed=0, pairs=1)
 after.save(kept / "after", overwrite=True)
-refitted.save(kept / "model")
+saved = kept / f"model-{digest(refitted.key(), refitted.classes)[:8]}"
+if not saved.exists():  # else an earlier run made the very same model
+    refitted.save(saved)
 still = accuracy_on(refitted, crossed, known_labels(refitted, mended)[pair[1]])
 after
 
@@ -224,7 +226,7 @@ after
 say(
     f"Shortcuts found: {len(before.shortcuts)} before, and {len(after.shortcuts)} after. On our "
     f"crossed photos the accuracy went from {right[1]:.0%} to {still:.0%}, and on the test photos "
-    f"from {before.accuracy:.0%} to {after.accuracy:.0%}. The new model is in {kept / 'model'}, "
+    f"from {before.accuracy:.0%} to {after.accuracy:.0%}. The new model is in {saved}, "
     "which the command line takes as --model."
 )
 
