@@ -59,8 +59,8 @@ def rounded_weights(network: nn.Module, device: torch.device) -> dict[str, Tenso
     """By name, the weights that `half_precision` rounds, already rounded."""
     return {
         name: weight.bfloat16()
-        for prefix, layer in network.named_modules()
-        if type(layer) in (nn.Linear, nn.Conv2d) and has_bfloat16(device)
+        for prefix, layer in (network.named_modules() if has_bfloat16(device) else ())
+        if type(layer) in (nn.Linear, nn.Conv2d)
         for name, weight in layer.named_parameters(prefix)
     }
 

@@ -69,6 +69,8 @@ class Geometry:
 
     def image(self, photo: Photo) -> Tensor:
         """(3, H, W) in [0, 1]. A tensor of that shape has been cropped already."""
+        if type(photo) is Image.Image and photo.mode == "RGB" and not photo.info:
+            return self._seen(photo)  # it is as shown already, and a copy would take as long
         return as_image(photo) if self.is_crop(photo) else self._seen(open_photo(photo))  # type: ignore[arg-type]
 
     def is_crop(self, photo: Photo) -> bool:

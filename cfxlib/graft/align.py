@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, normalize, one_hot
 
 from cfxlib.data.geometry import Box, blurred, resized
+from cfxlib.graft.framing import Window
 from cfxlib.graft.maps import bounds, frame, lattice, matted, pixels_of, ramp, tidy, without
 from cfxlib.models.parts import (
     FINE_SIDE,
@@ -121,7 +122,7 @@ class Finder:
             self.found[index] = self.outlined(index, self.images[index], view)
         return self.found[index]
 
-    def outlined(self, index: int, image: Tensor, view: tuple[slice, slice]) -> Subject:
+    def outlined(self, index: int, image: Tensor, view: Window) -> Subject:
         """That look, in an `image` of which the photo is a `view`."""
         rough = self.maps[index]
         tight, loose = (bounds(rough >= rough.max() / 2, margin) for margin in (0, 2))

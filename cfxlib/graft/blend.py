@@ -180,7 +180,7 @@ class Canvas:
     def render(self, pieces: Pieces, original: Callable[[int], Original]) -> Image.Image:
         """As `blend`, from the whole photos, which may be larger and have more colour."""
         query, result = original(0), original(0).photo.copy()
-        backdrop = without(query.colours(pixels_of(self.image)), self.subject.mask)
+        backdrop = without(query.picture, self.subject.mask)
         for sheet, opacity in self.layers(pieces):
             erase, paste = opacity * sheet.erase, opacity * sheet.paste
             if not (used := blurred(erase + paste > 0, 1) > 0.01).any():

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -46,9 +47,18 @@ class Original:
     def colours(self, points: Tensor) -> Tensor:
         """The photo (3, h, w) at points (h, w) in the picture's pixels."""
         points = self.locate(points)
-        factor = max(1, int(stride(points)))
-        reduced = pil_to_tensor(self.photo.reduce(factor)) / 255
-        return sampled(reduced, points / factor, "bicubic").clamp(0, 1)
+        factor, size = max(1, int(stride(points))), torch.tensor(self.photo.size)
+        # Only what lies around the points is read: as floats, 24 megapixels take 300 MB.
+        low, high = torch.view_as_real(points / factor).flatten(0, 1).floor().long().aminmax(dim=0)
+        start = factor * (low.minimum(size // factor) - 3).clamp(min=0)
+        end = (factor * (high.clamp(min=0) + 4)).minimum(size)
+        reduced = pil_to_tensor(self.photo.reduce(factor, (*start.tolist(), *end.tolist()))) / 255
+        return sampled(reduced, (points - complex(*start)) / factor, "bicubic").clamp(0, 1)
+
+    @cached_property
+    def picture(self) -> Tensor:
+        """The box (3, H, W), read as a graft's pieces are."""
+        return self.colours(pixels_of(torch.empty(self.shape)))
 
     def widened(self, mask: Tensor) -> tuple["Original", Window]:
         """With the photo's margins on each side that a mask is near, and where the old box lies."""
@@ -65,8 +75,8 @@ class Original:
 
     def allowed(self, mask: Image.Image | None) -> Tensor:
         """How far (H, W) each pixel may change, given the user's `mask` of the photo."""
-        pixels, (width, height) = pixels_of(torch.empty(self.shape)), self.photo.size
-        places, (left, top, right, bottom) = self.locate(pixels), self.crop
+        (width, height), (left, top, right, bottom) = self.photo.size, self.crop
+        places = self.locate(pixels_of(torch.empty(self.shape)))
         # A graft fades out towards an edge of the box, unless the photo ends there too.
         far, step = math.inf, (right - left) / self.shape[1]
         edges = (
@@ -78,7 +88,7 @@ class Original:
         allowed = inset(places, edges, (right - left) / 60)
         allowed *= inset(places, (0, 0, width, height), 1e-3)
         if mask is not None:
-            inside = replace(self, photo=mask).colours(pixels)[0]
+            inside = replace(self, photo=mask).picture[0]
             allowed *= inside * ramp(blurred(inside, max(self.shape) / 150), 0.3, 0.9)
         return allowed
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -16,7 +17,6 @@ from cfxlib.errors import CfxError
 from cfxlib.graft.align import Finder
 from cfxlib.graft.blend import Canvas, Pieces
 from cfxlib.graft.framing import Original, Window, Within, read_mask
-from cfxlib.graft.maps import pixels_of
 from cfxlib.graft.search import Search
 from cfxlib.graft.stages import Stages
 from cfxlib.hashing import digest
@@ -145,7 +145,7 @@ class _Job:
         wide, view = self.original(0).widened(rough.mask * (not registered))
         self.originals[0], image = wide, rough.image
         if wide.shape != rough.mask.shape:
-            image = wide.colours(pixels_of(torch.empty(wide.shape)))
+            image = wide.picture.clone()
             image[:, *view] = rough.image
         subject = rough if registered else finder.outlined(0, image, view)
         return Canvas(image, subject, wide.allowed(self.mask), view)
@@ -162,18 +162,28 @@ class _Job:
         for _ in stages:
             search.trim()
             while search.score(best := search.best()) < math.inf:
-                checked.append(self.finished(search.canvas, best))
+                checked.append(self.finished(search, best))
                 if checked[-1][1] > safe:
                     return checked[-1][0]
                 search.least = search.margins[best] + 0.1 * search.goal
-        checked.append(self.finished(search.canvas, search.best()))
-        made, margin = max(checked, key=lambda pair: pair[1])
+        checked.append(self.finished(search, search.best()))
+        made, margin = max(checked, key=itemgetter(1))
         return made if margin > 0 else replace(made, reason=NO_FLIP)
 
-    def finished(self, canvas: Canvas, pieces: Pieces) -> tuple[Graft, float]:
+    def finished(self, search: Search, pieces: Pieces) -> tuple[Graft, float]:
         """The full-size picture, with its margin in full precision."""
-        query, classes = self.original(0), [self.source, self.target]
+        canvas, geometry = search.canvas, self.views[0].geometry
         whole = canvas.render(pieces, self.original)
+        made, margin = self.described(canvas, pieces, whole)
+        if max(margin, 0) >= min(search.margins[pieces], search.goal) / 2:
+            return made, margin
+        # Resampling twice softens a part, which some models mind: sharpen it to match the preview.
+        preview, cover = canvas.blend(pieces)[:, *canvas.view], canvas.cover(pieces)[canvas.view]
+        sharp = geometry.put_back(whole, preview.where(cover > 0, made.image))
+        return max((made, margin), self.described(canvas, pieces, sharp), key=itemgetter(1))
+
+    def described(self, canvas: Canvas, pieces: Pieces, whole: Image.Image) -> tuple[Graft, float]:
+        query, classes = self.original(0), [self.source, self.target]
         if self.mask is not None:
             whole = Image.composite(whole, query.photo, self.mask)
         image = self.views[0].geometry.image(whole)

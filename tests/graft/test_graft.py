@@ -196,6 +196,19 @@ def test_a_graft_has_detail_that_the_model_cannot_see():
     assert np.abs(np.diff(np.asarray(made.photo)[..., 0].astype(int))).max() > 90
 
 
+def test_a_small_distractors_texture_survives_in_a_large_photo():
+    stripes = np.tile(np.array([108, 148], np.uint8), (32, 16))
+    photos = [Image.new("RGB", (512, 512), "gray"), Image.fromarray(stripes).convert("RGB")]
+
+    def texture(images):  # enlarging and shrinking the stripes leaves under half their depth
+        return 255 * images.diff().abs().mean((1, 2, 3)) - 24
+
+    geometry = cfxlib.Geometry((32, 32))
+    blurred = geometry.image(photos[1].resize((512, 512), Image.Resampling.BICUBIC))
+    assert texture(blurred[None]) < 0
+    assert texture(geometry.image(run(texture, photos, geometry).photo)[None]) > 0
+
+
 def test_the_figure_and_the_slider_take_names_as_text(made):
     names = ["$a^{", "<b>x</b>"]
     figure, slider = graft_figure(made, names), graft_slider(made, names)

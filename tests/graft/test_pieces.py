@@ -4,12 +4,14 @@ import cmath
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image
 from torch.nn.functional import normalize
+from torchvision.transforms.functional import to_tensor
 
 from cfxlib import Geometry
+from cfxlib.data.photos import open_photo
 from cfxlib.graft.align import Subject, match, parts_of, placement, warp
 from cfxlib.graft.blend import Canvas
 from cfxlib.graft.framing import Original
@@ -121,3 +123,13 @@ def test_a_widened_view_stays_in_the_photo_and_keeps_each_pixels_place(size, tur
     assert min(left, top, size[0] - right, size[1] - bottom) > -1e-3
     grew = [abs(new - old) > 1e-3 for new, old in zip(wide.crop, seen.crop, strict=True)]
     assert grew == [side == -turns % 4 for side in range(4)]
+
+
+@given(st.floats(0.3, 7), st.floats(-90, 130), st.floats(-90, 130))
+def test_reading_a_piece_of_a_photo_gives_what_reading_all_of_it_does(step, x, y):
+    photo = open_photo(torch.rand(3, 61, 83, generator=torch.Generator().manual_seed(0)))
+    points, factor = step * pixels_of(torch.empty(9, 9)) + complex(x, y), int(max(step, 1))
+    assume(abs(step - round(step)) > 0.01)
+    whole = sampled(to_tensor(photo.reduce(factor)), points / factor, "bicubic").clamp(0, 1)
+    found = Original(photo, (0, 0, 83, 61), torch.Size([61, 83])).colours(points)
+    torch.testing.assert_close(found, whole, atol=1e-4, rtol=0)
