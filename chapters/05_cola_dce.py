@@ -438,14 +438,17 @@ if mistakes := int((beliefs.argmax(1) != truths).sum()):
 # Colours change readily. Shapes, such as a beak or a tail, often come out as a smudge.
 
 # %% tags=["remove-input"]
-placed = stored("layers").query("metric.str.startswith('first concept')")["value"]
-papers, accepted, rejected, earlier, *_ = placed
+layers, placed = stored("layers"), "first concept in a true part"
+papers, accepted, rejected = (
+    value(layers, "layer4.1.conv1, the paper's", placed + which)
+    for which in ("", ", if accepted", ", if rejected")
+)
 say(
     f"On the stored toybirds cola-dce flips {value(larger, 'cola-dce', 'flip_rate'):.1%}, but the "
     f"judge sees the target in {value(larger, 'cola-dce', 'judge_rate'):.0%}. The first concept's "
     f"map peaks in a part that truly differs in {papers:.0%}: in {accepted:.0%} of the pictures "
     f"that a second judge accepts, and {rejected:.0%} of the rest. Concepts from an earlier layer, "
-    f"layer3, score {earlier:.0%}."
+    f"layer3, score {value(layers, 'layer3', placed):.0%}."
 )
 
 # %% [markdown]

@@ -53,7 +53,8 @@ def published_on(data: str, table: str = "") -> pd.DataFrame:
     table = table or ("targets" if data == "ImageNet" else "methods")
     is_painted = table in ("targets", "concepts")
     endings = {"ImageNet": ""} if is_painted else {"CUB": "", "Stanford Dogs": "_dogs"}
-    return published(table + endings.get(data.split(",")[0], " on other data"))
+    name = data.split(",")[0]
+    return published(table + endings[name]) if name in endings else published(table)[:0]
 
 
 def with_published(lines: pd.DataFrame, theirs: pd.DataFrame) -> pd.DataFrame:
