@@ -94,7 +94,7 @@ def graft(
     # Logits have no natural scale, so the goal is set by the margins of real photos.
     usual = max(stages.usual_margin, -0.35 * job.margin)
     goal = confidence * min(usual, math.sqrt(usual * SURE))
-    goal *= 1 if stages.posed else 0.55  # a whole object convinces sooner than a hybrid does
+    goal *= 1 if stages.posed else 0.8  # a whole object convinces sooner than a hybrid does
 
     found: list[Graft] = []
     taken = torch.zeros_like(canvas.allowed)

@@ -132,11 +132,12 @@ def try_parts(search: Search, sheets: list[Sheet], telling: Tensor, rivals: list
 def try_objects(search: Search, others: dict[int, Subject], seed: int) -> None:
     """Whole objects with no warp, in the place and about the size of the query's."""
     canvas, query = search.canvas, search.canvas.subject
+    scales = {donor: match(query, other, seed).scale for donor, other in others.items()}
     for (donor, other), radius in product(others.items(), (query.radius, 1.3 * query.radius)):
         points = placement(query, other, query.points.mean(), radius, frame(query.mask))
         sheet = canvas.object_sheet(donor, "object", other, points)
         # A head alone, grown to the size of a whole animal, is no object.
-        growth = math.log(match(query, other, seed).scale * radius / other.radius)
+        growth = math.log(scales[donor] * radius / other.radius)
         misfit = 1.5 + 2 * (query.cut + other.cut) + 12 * max(growth - 0.25, 0)
         search.consider((replace(sheet, misfit=sheet.misfit + misfit).whole,))
 
