@@ -42,6 +42,18 @@ def full_precision() -> Iterator[None]:
         convolutions.fp32_precision, products.fp32_precision = before
 
 
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """Keep cuDNN to kernels that add in a fixed order: a sampler makes much of the last digit."""
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before
+
+
 def has_bfloat16(device: torch.device) -> bool:
     native = {
         "cuda": torch.cuda.is_available() and torch.cuda.is_bf16_supported(False),

@@ -11,6 +11,7 @@ import torch
 from cfxlib.cache import warm_clock
 from cfxlib.data.dataset import View
 from cfxlib.data.photos import as_image
+from cfxlib.device import repeatable
 from cfxlib.errors import CfxError, unknown
 from cfxlib.explanation import Explanation
 from cfxlib.method import SUPPLIED, Change, checked_settings, declared_settings
@@ -61,6 +62,7 @@ class Method:
         return import_module("cfxlib.diffusion.model").load_diffusion(diffusion, clf.device)
 
     @torch.inference_mode(False)  # a method may need gradients, whatever mode the caller is in
+    @repeatable()
     def run(
         self,
         clf: Classifier,

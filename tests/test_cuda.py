@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import cfxlib
-from cfxlib.device import half_precision
-from cfxlib.diffusion.sampler import paint
+from cfxlib.concepts.relevance import Relevance
+from cfxlib.data.geometry import resized
+from cfxlib.device import full_precision, half_precision
+from cfxlib.diffusion.sampler import paint, seeded_noise
 from cfxlib.diffusion.training import Recipe, train_diffusion
 from cfxlib.evaluation.judging import TOYBIRDS_JUDGE
 from cfxlib.method_names import METHODS
@@ -40,8 +42,10 @@ def test_cpu_and_gpu_give_the_same_edits(request, images, name):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_every_method_runs_on_the_gpu_from_an_empty_cache(bird_clf, birds, method, empty_cache):
-    gpu = cfxlib.explain(on_gpu(bird_clf), data=birds.subset([3, 4, 5]), method=method)
+def test_every_method_runs_from_an_empty_cache_and_repeats(bird_clf, birds, method, empty_cache):
+    clf, few = on_gpu(bird_clf), birds.subset([3, 4, 5])
+    gpu, again = (cfxlib.explain(clf, data=few, method=method) for _ in range(2))
+    assert gpu.image.equal(again.image)
     assert gpu.after[gpu.target_index] > gpu.before[gpu.target_index] or gpu.edits
     assert gpu._repr_png_() and gpu.to_dict()
     assert torch.allclose(bird_clf(gpu.image[None]).softmax(1)[0], gpu.after, atol=1e-3)
@@ -80,8 +84,26 @@ def test_the_sampler_agrees_with_the_cpu(bird_clf, images):
     for clf in (bird_clf, on_gpu(bird_clf)):
         model = cfxlib.load_diffusion(device=clf.device)
         settings = model.settings("cola-dce", steps=3, half_precision=False)
-        painted.append(paint(model, clf, images, [5] * 4, settings).images)
-    assert (painted[0] - painted[1]).abs().mean() < 5e-3
+        with full_precision():  # else the denoiser rounds to TF32
+            painted.append(paint(model, clf, images, [5] * 4, settings).images)
+    # On any device, a last digit can tip the consensus filter and so alter one picture.
+    gap, change = ((painted[0] - other).abs().mean((1, 2, 3)) for other in (painted[1], images))
+    assert (gap < change / 100).sum() >= 3
+
+
+@pytest.mark.parametrize("size", [(224, 224), (40, 56), (100, 30)])
+def test_a_resize_and_its_gradient_are_the_cpus(size):
+    images, weights = (seeded_noise((2, 3, *shape), 0) for shape in ((64, 80), size))
+    found = []
+    for leaf in (images.to(device, copy=True).requires_grad_() for device in ("cpu", GPU)):
+        output = resized(leaf, size).cpu()
+        found.append([output, torch.autograd.grad(output, leaf, weights)[0].cpu()])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=0)
+
+
+def test_relevance_agrees_with_the_cpu(resnet18, images):
+    cpu, gpu = (Relevance(clf).encode(images)[0] for clf in (resnet18, on_gpu(resnet18)))
+    assert ((cpu - gpu).norm(dim=2) < 0.01 * cpu.norm(dim=2)).all()
 
 
 def test_half_precision_is_safe_for_encoding_and_training(birds, images, tmp_path):

@@ -63,6 +63,7 @@ def lacking(calls, backends):
         for backend in ("MPS", "CUDA")
         if caller not in ON_THE_CPU
         and name in backends
+        and name != "grid_sampler_2d_backward"  # `jittered` keeps it on the CPU
         and not name.endswith("_for_cpu")  # attention, for which each backend picks its own
         and (not {backend, "Composite"} & backends[name] or (is_double and backend == "MPS"))
     )

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from cfxlib.concepts.channels import as_maps, concept_layer, masked, watching
 from cfxlib.data.dataset import Sample
 from cfxlib.data.geometry import blurred, resized, square_at
+from cfxlib.device import full_precision
 from cfxlib.models.classifier import Classifier
 from cfxlib.models.predicting import per_sample
 
@@ -52,7 +53,7 @@ class Relevance:
     @contextmanager
     def _forward(self, images: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """The network's inputs, the layer's output and the logits, while the rules hold."""
-        with self._rules() as network, torch.enable_grad():
+        with self._rules() as network, torch.enable_grad(), full_precision():
             inputs = self.clf.normalise(images).requires_grad_()
             with watching(network, self.layer) as seen:
                 logits = self.clf.logits(network(inputs))

@@ -161,6 +161,13 @@ def resized(images: Tensor, size: int | Sequence[int]) -> Tensor:
     height, width = _pair(size)
     if images.shape[2:] == (height, width):
         return images
+    if images.requires_grad and not images.is_cpu:
+        # A GPU adds up the gradient of `interpolate` in any order, and that of a product in one.
+        down, across = (
+            resized(torch.eye(old, device=images.device)[None, None], (new, old))[0, 0].to(images)
+            for old, new in zip(images.shape[2:], (height, width), strict=True)
+        )
+        return down @ images @ across.T
     shrinks = height < images.shape[2] or width < images.shape[3]
     return interpolate(images, (height, width), mode="bilinear", antialias=shrinks)
 

@@ -16,6 +16,7 @@ from cfxlib.concepts.channels import log_odds
 from cfxlib.concepts.tracing import Concepts
 from cfxlib.data.geometry import resized
 from cfxlib.data.photos import check_images
+from cfxlib.device import repeatable
 from cfxlib.diffusion.model import DiffusionModel
 from cfxlib.errors import unknown
 from cfxlib.method import Change, Share
@@ -69,6 +70,7 @@ class Painting(Change):
 
 
 @torch.no_grad()
+@repeatable()
 def guide(
     clf: Classifier,
     photo: Tensor,
@@ -184,6 +186,7 @@ class Painted:
 
 
 @torch.no_grad()
+@repeatable()
 def paint(
     model: DiffusionModel,
     clf: Classifier,

@@ -59,7 +59,7 @@ class ResidualScorer(Scorer):
 
     def __init__(self, head: ResidualHead, cells: Tensor) -> None:
         super().__init__(head, cells)
-        self.linear, self.batch_size = head.linear, 50
+        self.linear, self.batch_size = head.linear, 50 if cells.is_cpu else 1024
         self.blocks = []  # each layer's weights, and how far below and above 0 its output lay
         grid = cells.permute(1, 2, 0)[None]  # (1, h, w, C)
         whole = (slice(0, grid.shape[1]), slice(0, grid.shape[2]))

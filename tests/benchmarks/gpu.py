@@ -1,4 +1,4 @@
-"""Run the CUDA tests and the search's benchmark with no network.
+"""Run the CUDA tests and the benchmarks of the search and the sampler with no network.
 
 The classifier and the diffusion model are the package's. Every model from the hub is stood in for
 by its architecture with random weights, which takes the same operators and the same time.
@@ -21,7 +21,7 @@ from cfxlib.models.architectures import DEFAULT_WEIGHTS
 from cfxlib.models.parts import DINO, PATCH
 from cfxlib.models.segmenter import Segmenter
 
-TESTS, REVISION = Path(__file__).parents[1], "0" * 40
+HERE, REVISION = Path(__file__).parent, "0" * 40
 
 
 def stand_ins():
@@ -53,8 +53,9 @@ if __name__ == "__main__":
         for name, model in stand_ins():
             put_in_cache(Path(folder, "hub"), name, model)
         offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": f"{folder}/hub", "CFX_CACHE": folder}
-        commands = [["-m", "pytest", TESTS / "test_cuda.py", *sys.argv[1:]]]
-        commands += [[TESTS / "benchmarks/run.py", "--search-only"]] * torch.cuda.is_available()
+        commands = [["-m", "pytest", HERE.parent / "test_cuda.py", *sys.argv[1:]]]
+        if pick_device().type == "cuda":
+            commands += [[HERE / "run.py", "--search-only"], [HERE / "gpu_samplers.py"]]
         for command in commands:
             if subprocess.run([sys.executable, *command], env=os.environ | offline).returncode:
                 sys.exit(1)

@@ -55,12 +55,13 @@ def fitted(name, data):
 
 def brute_force(head, query, distractors, target):
     """One edit by the plain head, in the memory layout and batches that suit it best."""
-    scores = []
-    for cell in range(49):
-        for donors in distractors.flatten(2):
-            batch = query.permute(1, 2, 0).repeat(49, 1, 1, 1).permute(0, 3, 1, 2)
-            batch[:, :, cell // 7, cell % 7] = donors.T
-            scores.append(head(batch).log_softmax(1)[:, target])
+    donors, scores = distractors.flatten(2).mT.flatten(0, 1), []
+    pairs = torch.cartesian_prod(torch.arange(49), torch.arange(len(donors))).to(query.device)
+    size, layout = (49, torch.channels_last) if query.is_cpu else (1024, torch.contiguous_format)
+    for cell, donor in (some.T for some in pairs.split(size)):
+        batch = query.expand(len(cell), -1, -1, -1).clone(memory_format=layout)
+        batch[torch.arange(len(cell), device=query.device), :, cell // 7, cell % 7] = donors[donor]
+        scores.append(head(batch).log_softmax(1)[:, target])
     return int(torch.cat(scores).argmax())
 
 
@@ -76,10 +77,11 @@ def time_searches(data):
         cells = clf.features(torch.stack([sample.view().image for sample in samples]))
         problem = (clf.head, cells[0], cells[1:], query.target)
         brute_force(clf.head, cells[0], cells[1:2], query.target)  # a GPU starts slowly
-        plain = seconds(partial(brute_force, *problem))
+        repeats = 1 if cells.is_cpu else 5
+        plain = seconds(partial(brute_force, *problem), repeats)
         for size in shortlists:
             edit = partial(cfxlib.search_edits, *problem, max_edits=1, shortlist=size)
-            ours = seconds(edit, 1 if count > 1 and not size else 5)
+            ours = seconds(edit, repeats if count > 1 and not size else 5)
             yield {
                 "one edit": f"shortlist of {size}" if size else "exact",
                 "model": name,
