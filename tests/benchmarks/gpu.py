@@ -25,7 +25,7 @@ HERE, REVISION = Path(__file__).parent, "0" * 40
 
 
 def stand_ins():
-    for name in [*map(".".join, DEFAULT_WEIGHTS.items()), INCEPTION]:
+    for name in [*map(".".join, DEFAULT_WEIGHTS.items()), "vgg16_bn.tv_in1k", INCEPTION]:
         # A residual block that starts at zero would leave the exact scorer nothing to do.
         options = {"zero_init_last": False} if name.startswith("resnet") else {}
         yield f"timm/{name}", timm.create_model(name, **options)
