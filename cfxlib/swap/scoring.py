@@ -127,13 +127,15 @@ def project(inputs: Tensor, weights: Tensor) -> Tensor:
     if not rows.is_cpu:
         return inputs @ weights
     is_zero = (rows.amax(0) == 0) & (rows.amin(0) == 0)
-    # oneDNN compiles and keeps a kernel for every shape, so widths go up in a few coarse steps.
+    # oneDNN compiles and keeps a kernel for every shape, so both sides go up in coarse steps.
     step = max(1, len(weights) // 16)
     width = -(-int((~is_zero).sum()) // step) * step
     if 0 < width < 0.7 * len(weights):
         live = is_zero.byte().argsort(stable=True)[:width]
         rows, weights = rows.index_select(1, live), weights.index_select(0, live)
-    return product(rows, weights).unflatten(0, inputs.shape[:-1])
+    if (count := len(rows)) > 32:
+        rows = nn.functional.pad(rows, (0, 0, 0, -count % 32))
+    return product(rows, weights)[:count].unflatten(0, inputs.shape[:-1])
 
 
 def _within(inner: Window, outer: Window) -> Window:

@@ -89,6 +89,16 @@ def test_the_edits_are_brute_forces_on_real_photos(request, real_data, name):
     ).edits
 
 
+@given(st.integers(0, 10**6), st.sampled_from(["bottleneck", "basic"]), st.integers(1, 150))
+def test_any_number_of_donors_gets_the_heads_own_logits(seed, kind, count):
+    head, query, distractors = random_problem(kind, seed, 5, 6, count=5)
+    for block in head.blocks:  # most channels are shut, as in a trained network
+        block.bn1.bias.data -= 1
+    donors, cell = distractors.flatten(2).mT.flatten(0, 1)[:count], seed % 30
+    fast, plain = (scorer(head, query)(cell, donors) for scorer in (scorer_for, Scorer))
+    torch.testing.assert_close(fast, plain, atol=1e-4, rtol=0)
+
+
 def test_changed_weights_and_hooks_are_respected():
     head, query, distractors = random_problem("bottleneck", 0)
     donors = distractors[0].flatten(1).T
