@@ -45,6 +45,7 @@ class Explanation:
     original: View  #: The original as the model saw it, with its annotations.
     image: Tensor  #: (3, H, W): what the model sees of `photo`.
     photo: Image.Image  #: The changed photo, in the original's size and framing.
+    stored: Image.Image  #: `photo` as it is saved: grey, in 8 or 16 bits, if the original is.
     details: Any  #: What the method returned, such as a `Swap`.
     settings: dict[str, Any]  #: Every setting that was used.
     notes: list[str]  #: What was left out or decided for you.
@@ -185,7 +186,7 @@ class Explanation:
             drafts = (stack.enter_context(atomic(folder / name)) for name in [*names, FILES[2]])
             for answer in answers:
                 next(drafts).write_bytes(answer._repr_png_())
-                answer.photo.save(next(drafts), compress_level=1)
+                answer.stored.save(next(drafts), compress_level=1)
             next(drafts).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
         for number in count(len(answers) + 1) if overwrite else ():  # an earlier result's answers
             stale = [folder / name.replace(".png", f"-{number}.png") for name in FILES[:2]]

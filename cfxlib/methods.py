@@ -10,7 +10,7 @@ import torch
 
 from cfxlib.cache import warm_clock
 from cfxlib.data.dataset import View
-from cfxlib.data.photos import as_image
+from cfxlib.data.photos import as_image, stored_like
 from cfxlib.device import repeatable
 from cfxlib.errors import CfxError, unknown
 from cfxlib.explanation import Explanation
@@ -108,6 +108,7 @@ class Method:
             original=query,
             image=seen,
             photo=photo,
+            stored=stored_like(photo, query.given),
             details=change,
             settings=self.settings | change.settings,
             notes=list(change.notes),

@@ -223,3 +223,34 @@ def test_a_fine_grid_gets_a_short_shortlist_unless_one_is_asked_for(colour_netwo
     assert cfxlib.explain(colour_network, *photos, max_edits=1).details.search.candidates <= 4
     asked = cfxlib.explain(colour_network, *photos, max_edits=1, shortlist=64)
     assert asked.settings["shortlist"] == 64
+
+
+@pytest.mark.parametrize("method", ["graft", "goyal"])
+@pytest.mark.parametrize("depth", [np.uint8, np.uint16])
+def test_code_that_loads_grey_files_as_they_are_reads_the_counterfactual(tmp_path, depth, method):
+    def load(path):
+        return torch.from_numpy(np.asarray(Image.open(path)) / white).float()[None, None]
+
+    white, rng = np.iinfo(depth).max, np.random.default_rng(0)
+    for name, level in {"dark": 0.35, "bright": 0.9}.items():
+        grain = rng.uniform(-0.05, 0.05, (64, 64))
+        Image.fromarray((white * (level + grain)).astype(depth)).save(tmp_path / f"{name}.png")
+    layers = [torch.nn.AvgPool2d(16), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten()]
+    network = torch.nn.Sequential(*layers, torch.nn.Linear(1, 2))
+    scores = {"weight": torch.tensor([[0.0], [20]]), "bias": torch.tensor([8.0, 0])}
+    network[3].load_state_dict(scores)
+    clf = cfxlib.load_classifier(network, geometry=cfxlib.Geometry((64, 64)), mean=0, std=1)
+
+    result = cfxlib.explain(clf, tmp_path / "dark.png", tmp_path / "bright.png", method=method)
+    before, after = load(tmp_path / "dark.png"), load(result.save(tmp_path) / "counterfactual.png")
+    assert (network(before).argmax(), network(after).argmax()) == (0, 1)
+    assert torch.allclose(network(after).softmax(1)[0], result.after, atol=0.01)
+    assert (before == after).float().mean() > 0.2  # to the last of the 16 bits
+
+
+def test_a_grey_photo_that_gains_colour_is_saved_in_colour(colour_clf, swatch, tmp_path):
+    Image.new("L", (256, 256), 90).save(tmp_path / "grey.png")
+    cfxlib.explain(colour_clf, tmp_path / "grey.png", swatch("b.png", "blue")).save(tmp_path)
+    assert (
+        colour_clf(colour_clf.geometry.image(tmp_path / "counterfactual.png")[None]).argmax() == 2
+    )

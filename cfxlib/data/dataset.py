@@ -41,6 +41,7 @@ class View:
     mask: Tensor | None = None  #: (H, W), true on the object.
     part_masks: dict[str, Tensor] = field(default_factory=dict)
     attributes: Attributes | None = None  #: Pairs of what is described and its value.
+    given: Photo | None = None  # the user's own file or picture
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -108,10 +109,10 @@ class FileSample(Sample):
 
     def view(self, geometry: Geometry = Geometry()) -> View:
         if self.keypoints is not None or self.mask_path is not None:
-            return super().view(geometry)
+            return replace(super().view(geometry), given=self.path)
         image = self.image(geometry)
         whole = cache(lambda: open_photo(self.path))  # a method and the check of it both ask
-        return View(image, geometry, whole, attributes=self.attributes)
+        return View(image, geometry, whole, attributes=self.attributes, given=self.path)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -131,8 +132,9 @@ class HeldSample(Sample):
         return geometry.image(self.get())
 
     def view(self, geometry: Geometry = Geometry()) -> View:
-        framing = Geometry(geometry.shape) if geometry.is_crop(self.get()) else geometry
-        return View(self.image(geometry), framing, lambda: open_photo(self.get()))
+        given = self.get()
+        framing = Geometry(geometry.shape) if geometry.is_crop(given) else geometry
+        return View(geometry.image(given), framing, lambda: open_photo(given), given=given)
 
 
 @dataclass(frozen=True)

@@ -89,6 +89,23 @@ def _eight_bits(grey: np.ndarray) -> Image.Image:
     return Image.fromarray((grey * (255 / white)).round().astype(np.uint8))
 
 
+def stored_like(changed: Image.Image, original: Photo | None) -> Image.Image:
+    """A picture that stayed grey, at its grey original's depth: their code must load both alike."""
+    if isinstance(original, str | Path):
+        with Image.open(Path(original).expanduser()) as stored:
+            return stored_like(changed, stored)
+    if not (isinstance(original, Image.Image) and original.mode.startswith(("L", "I", "F"))):
+        return changed
+    grey = changed.convert("L")
+    if grey.convert("RGB").tobytes() != changed.tobytes():
+        return changed
+    if not original.mode.startswith("I"):
+        return grey
+    deep, levels = np.asarray(ImageOps.exif_transpose(original)), np.asarray(grey, np.uint16)
+    is_unchanged = (deep / 257).round() == levels  # there the original's finer levels are kept
+    return Image.fromarray(np.where(is_unchanged, deep, 257 * levels).astype(np.uint16))
+
+
 def as_image(pixels: Tensor | np.ndarray) -> Tensor:
     """(3, H, W) in [0, 1], from bytes or such floats, in colour or grey."""
     if isinstance(pixels, np.ndarray):

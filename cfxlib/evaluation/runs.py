@@ -228,7 +228,7 @@ class Evaluation:
         if self.is_judged(method):
             record["judge_agrees"] = self.judge.agrees(result)
             with atomic(image_path) as draft:
-                result.photo.save(draft, compress_level=1)
+                result.stored.save(draft, compress_level=1)
         if self.metrics:
             record["metrics"] = {name: score(result) for name, score in self.metrics.items()}
         # The digits after the fourth vary with the hardware and the number of threads.
