@@ -77,17 +77,19 @@ class Transformed(Geometry):
 
 def measured(transform: Any, grey: bool = False, is_models_own: bool = False) -> dict[str, Any]:
     """The `geometry`, `mean`, `std` and `channels` of a classifier with this preprocessing."""
-    prepare = _as_function(transform, "L" if grey else "RGB")
+    prepare = _as_function(transform, ["L"] if grey else ["RGB", "L"])
     photos = [_probe_photo(size) for size in PROBE_SIZES]
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         outputs = [prepare(photo) for photo in photos]
         if not all(torch.equal(prepare(photos[1]), outputs[1]) for _ in range(12)):
             raise CfxError("The transform is random: give the one that you validate with.")
-    channels, height, width = outputs[0].shape
-    if channels not in (1, 3) or any(output.shape != outputs[0].shape for output in outputs):
-        shapes = ", ".join(str(tuple(output.shape)) for output in outputs)
-        raise CfxError(f"The transform must give one shape, (3, H, W) or (1, H, W), not {shapes}.")
+    _, height, width = outputs[0].shape
+    if any(output.shape != outputs[0].shape for output in outputs):
+        raise CfxError(
+            "The transform must give one shape for photos of any size. If yours all have one size, "
+            "start it with Resize((height, width)) at that size, which leaves them as they are."
+        )
     black, white, red, middle = (
         prepare(Image.new("RGB", PROBE_SIZES[0], colour))[:, height // 2, width // 2]
         for colour in ("black", "white", "red", (102, 102, 102))
@@ -119,7 +121,7 @@ def measured(transform: Any, grey: bool = False, is_models_own: bool = False) ->
     return {"geometry": geometry, "channels": order, **rounded}
 
 
-def _as_function(transform: Any, mode: str) -> Prepare:
+def _as_function(transform: Any, modes: list[str]) -> Prepare:
     from torchvision.transforms.functional import pil_to_tensor
 
     if hasattr(transform, "get_state_dict"):  # one of torchvision's weights
@@ -127,18 +129,22 @@ def _as_function(transform: Any, mode: str) -> Prepare:
     if hasattr(transform, "to_json_string"):  # one of transformers' processors
         transform = partial(transform, return_tensors="pt")
 
-    def prepare(photo: Image.Image, given_as: Callable[[Image.Image], Any]) -> Tensor:
+    def prepare(photo: Image.Image, mode: str, given_as: Callable[[Image.Image], Any]) -> Tensor:
         output = transform(given_as(photo if photo.mode == mode else photo.convert(mode)))
         output = output["pixel_values"][0] if isinstance(output, Mapping) else output
         if isinstance(output, Image.Image) or not torch.as_tensor(output).is_floating_point():
             raise TypeError("it gives no floats. Is ToTensor missing?")
-        return torch.as_tensor(output).as_subclass(Tensor).float()
+        image = torch.as_tensor(output).as_subclass(Tensor).float()
+        if image.ndim != 3 or len(image) not in (1, 3):
+            raise TypeError(f"it gives {tuple(image.shape)}, and C must be 1 or 3.")
+        return image
 
     problems = []
-    for given_as in (lambda photo: photo, pil_to_tensor):  # as Pillow decodes, or torchvision
+    decoders = (lambda photo: photo), pil_to_tensor  # Pillow's, and torchvision's
+    for mode, given_as in product(modes, decoders):
         try:
-            prepare(_probe_photo(PROBE_SIZES[0]), given_as).permute(1, 2, 0)
-            return partial(prepare, given_as=given_as)
+            prepare(_probe_photo(PROBE_SIZES[0]), mode, given_as)
+            return partial(prepare, mode=mode, given_as=given_as)
         except Exception as error:  # the user's code may raise anything
             problems.append(briefly(error))
     raise CfxError(f"The transform must turn a Pillow image into a (C, H, W) tensor: {problems[0]}")

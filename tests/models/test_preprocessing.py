@@ -81,7 +81,9 @@ def test_a_point_of_the_photo_is_found_in_what_the_model_sees(name):
 def test_pipelines_that_decode_in_their_own_way(photos):
     of_tensors = v2.Compose([v2.Resize((48, 48)), v2.ToDtype(torch.float32, True)])
     of_grey = v1.Compose([v1.Resize((28, 28)), v1.ToTensor(), v1.Normalize([0.5], [0.5])])
-    for transform, decode in ((of_tensors, pil_to_tensor), (of_grey, ImageOps.grayscale)):
+    tripled = v1.Compose([of_grey, lambda x: x.repeat(3, 1, 1), NORMALISE])
+    grey = ImageOps.grayscale
+    for transform, decode in ((of_tensors, pil_to_tensor), (of_grey, grey), (tripled, grey)):
         inputs = torch.stack([transform(decode(photo)) for photo in photos])
         clf = load_classifier(network := sensitive(inputs[0]), transform=transform)
         assert gap(clf, photos, network(inputs)) < 1e-3
@@ -92,6 +94,7 @@ def test_pipelines_that_decode_in_their_own_way(photos):
     [
         (v1.Compose([v1.Resize((64, 64)), v1.RandomHorizontalFlip(), v1.ToTensor()]), "random"),
         (v1.Compose([v1.Resize(64), v1.ToTensor()]), "one shape"),
+        (v1.Compose([v1.ToTensor(), NORMALISE]), "start it with Resize"),
         (v1.Resize((64, 64)), "into a .* tensor"),
         (lambda p: (x := letterbox(p)) / x.std(), "fixed mean and std"),
     ],
