@@ -47,6 +47,8 @@ def painting_figure(
     picture(axes[0], photo, f"The photo, as the model saw it\n{source_name} {before.max():.0%}")
     picture(axes[1], image, f"The changed picture\n{target_name} {after[target]:.0%}")
     picture(axes[2], difference(photo, image), "What changed\n(brighter is more)")
+    for ax in axes:
+        ax.set_anchor("N")
     if concepts:
         concept_panel(bottom, concepts, references, shown)
     return figure

@@ -62,13 +62,15 @@ def graft_figure(made: Graft, classes: Sequence[str]) -> Figure:
     if made.reason:
         headline = f"No graft made the model say {target}. This one came nearest"
     width, height = made.original.photo.size
-    tall = min(max(4.4 * height / width, 2.5), 5.2) + 0.4
-    figure = styled_figure(9, tall + 3.2, headline)
+    tall = min(max(4.4 * height / width, 2.5), 5.2) + 0.6
+    figure = styled_figure(9, tall + 3.4, headline)
     upper, lower = figure.subfigures(2, 1, height_ratios=[tall, 2.5])  # type: ignore[misc]
     before, after = upper.subplots(1, 2)
     for ax, (photo, label) in zip((before, after), _views(made, classes), strict=True):
         ax.imshow(photo, extent=(0, width, height, 0))
-        ax.set(xlim=(0, width), ylim=(height, 0), title=textwrap.fill(label, 52))
+        title = "\n".join(textwrap.fill(line, 52) for line in label.split(": ", 1))
+        # At the top of its box, or the layout leaves its title no room under a long headline.
+        ax.set(xlim=(0, width), ylim=(height, 0), title=title, anchor="N")
         ax.set_axis_off()
 
     donors = list(dict.fromkeys(part.distractor for part in made.parts))[:SOURCES]

@@ -45,7 +45,7 @@ styled = matplotlib.rc_context(STYLE)
 def styled_figure(width: float, height: float, headline: str = "") -> Figure:
     figure = Figure(figsize=(width, height), dpi=110, layout="constrained")
     if headline:
-        figure.suptitle(textwrap.fill(headline, 85), size=13, weight="bold")
+        figure.suptitle(textwrap.fill(headline, 80), size=13, weight="bold")
     return figure
 
 

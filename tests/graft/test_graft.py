@@ -1,6 +1,7 @@
 """The whole method, checked with the user's own code on what it returns."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -236,3 +237,16 @@ def test_the_concepts_of_a_graft_carry_its_gain(bird_clf, birds, jays):
     titles = [ax.get_title() for ax in result.concept_figure(k=512).axes]
     [carried] = [int(title.split()[-1][:-1]) for title in titles if "512 concepts" in title]
     assert carried > 50 and "The concept in other photos" in titles
+
+
+@pytest.mark.parametrize("size", [(500, 333), (300, 300), (300, 500), (900, 300)])
+def test_long_class_names_do_not_run_into_each_other(colour_clf, swatch, size):
+    names = [f"{name} footed albatross of the southern seas" for name in colour_clf.classes]
+    photos = swatch("a.png", "red", size), swatch("b.png", "blue")
+    result = cfxlib.explain(replace(colour_clf, classes=names), *photos)
+    for figure in (result.figure(), result.concept_figure()):
+        figure.draw_without_rendering()
+        [headline, *others] = (
+            text.get_window_extent() for text in [*figure.texts, *(ax.title for ax in figure.axes)]
+        )
+        assert headline.width < figure.bbox.width and not headline.count_overlaps(others)
