@@ -194,4 +194,11 @@ class _Calling(nn.Module):
         self.function = function
 
     def forward(self, images: Tensor) -> Any:
-        return self.function(images)
+        output = self.function(images)
+        if not isinstance(output, list) or len(output) != len(images):
+            return output
+        # A list with a row for each picture, as against one that holds several whole outputs.
+        with suppress(TypeError, ValueError, RuntimeError):
+            rows = [torch.as_tensor(row).squeeze(0) for row in output]
+            return torch.stack(rows) if rows[0].ndim <= 1 else output
+        return output

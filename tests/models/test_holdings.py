@@ -144,6 +144,28 @@ def test_any_function_is_explained_by_a_method_that_only_calls_it(swatch):
         load_classifier(lambda images: nn.functional.dropout(9 * images.mean(3)[:, 0]), **RAW)
 
 
+@pytest.mark.parametrize("classes", [1, 2, 3])
+@pytest.mark.parametrize(
+    "as_list",
+    [
+        lambda scores: scores.tolist(),
+        lambda scores: list(scores.numpy()),
+        lambda scores: list(scores.split(1)),
+        lambda scores: [scores, torch.zeros(len(scores), 7)],
+    ],
+    ids=["numbers", "rows", "batches of one", "two outputs"],
+)
+def test_a_function_may_answer_with_a_list(as_list, classes):
+    def scores(images):
+        return 9 * images.mean((2, 3))[:, :classes] - 2
+
+    options = RAW | {"classes": list("abc")[: max(2, classes)]}
+    clf, plain = (load_classifier(f, **options) for f in (lambda x: as_list(scores(x)), scores))
+    for count in (1, 2, 3):
+        images = torch.rand(count, 3, 8, 8, generator=torch.Generator().manual_seed(count))
+        torch.testing.assert_close(clf(images), plain(images))
+
+
 class Options(dict):
     """Like Lightning's `AttributeDict`."""
 
