@@ -9,7 +9,7 @@ from torch import Tensor
 from cfxlib.concepts.relevance import References
 from cfxlib.concepts.tracing import Concepts
 from cfxlib.models.classifier import Classifier
-from cfxlib.plots.style import TARGET, overlay, picture, player, spotlight, styled, styled_figure
+from cfxlib.plots.style import TARGET, overlay, picture, player, styled, styled_figure
 from cfxlib.words import short
 
 if TYPE_CHECKING:
@@ -68,9 +68,7 @@ def concept_panel(
         bar.text(0, 0.3, f"{('less', 'more')[richer]} of concept {channel}")
         bar.text(0, -0.3, f"{shares[rank]:.0%} of the gain", va="top")
         bar.set_axis_off()
-        level = where.cpu() / where.max().clamp(min=1e-12).cpu()
-        picture(place, spotlight(concepts.pictures[richer].cpu(), (4 * level).clamp(max=1)))
-        place.contour(level, [0.3], colors="black", linewidths=0.5)
+        picture(place, overlay(concepts.pictures[richer].cpu(), where))
         if references is not None:
             picture(examples[0], torch.cat(list(references.pictures(channel)), 2))
     together = f"{len(concepts.channels)} concepts carried {concepts.carried:.0%}"
