@@ -270,6 +270,16 @@ say(confined.outcome)
 # %%
 show(result.concept_figure(), f"The concepts behind the opening graft ({lab.about}).")
 
+# %% tags=["remove-input"]
+toy_grafts = stored("graft", data="toybirds")
+first, last = (value(toy_grafts, "graft", f"{n} concept in a true part") for n in ("first", "20th"))
+say(
+    f"On the stored toybirds, the first concept's map peaks in a part that truly differs in "
+    f"{first:.0%} of the grafts, and the 20th's in {last:.0%}. A map can only light up pixels that "
+    "changed, so give the graft the credit for the place. What the concepts add is their shares, "
+    "and the photos that they stand for."
+)
+
 # %% [markdown]
 # ## On real photos
 #
@@ -287,7 +297,7 @@ say(
     f"On the birds, a grafted part brings the same keypoint to "
     f"{value(birds, 'graft', 'same keypoint'):.0%} of the keypoints that it covers. With the same "
     f"parts and no warp, it would be {value(birds, 'graft', 'same keypoint, unwarped'):.0%}. "
-    f"On toybirds, {value(stored('graft', data='toybirds'), 'graft', 'truth_share'):.0%} of the "
+    f"On toybirds, {value(toy_grafts, 'graft', 'truth_share'):.0%} of the "
     "change lies in the parts that truly differ, and the planted tag takes most of the change in "
     f"{value(grafts, 'graft', 'mostly the tag'):.0%} of the jays."
 )
@@ -353,7 +363,8 @@ def relit(donor, photo, mask):
 
 # %% tags=["check"]
 if check(relit):
-    matched = query.image.lerp(relit(whole, query.image, query.mask), query.mask)
+    on_donor = sampled(donor.mask[None], places)[0]
+    matched = whole.lerp(relit(whole, query.image, query.mask), on_donor)
     show(
         sheet([[query.image, whole, matched]], ["query", "laid over", "and relit"]),
         f"The donor in the query's light ({lab.data.name}).",

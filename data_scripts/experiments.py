@@ -1,9 +1,13 @@
-"""The rows of each stored table, as `cfxlib.compare` takes them, and the command behind it."""
+"""The rows of each stored table, as `cfxlib.compare` takes them, and what the scripts share."""
 
 import shlex
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
+
+from cfxlib.concepts.tracing import Concepts
+from cfxlib.data.toybirds import Toybird
+from cfxlib.evaluation.metrics import true_parts
 
 Rows = dict[str, tuple[str, dict[str, Any]]]
 
@@ -102,6 +106,15 @@ GRAFT_TABLES: dict[str, Rows] = {
     "graft": {name: (name, {}) for name in ("graft", "partswap")},
     "families": {name: (name, {}) for name in ("graft", "partswap")} | TABLES["painting"],
 }
+
+
+PLACED = "first concept in a true part"
+
+
+def peaks_in_true_part(concepts: Concepts, channel: int, bird: Toybird, target: int) -> bool:
+    _, heat = concepts.where(channel)
+    parts = true_parts(bird, target, concepts.clf.geometry)
+    return any(part.flatten()[heat.argmax()] for part in parts)
 
 
 def command(script: str, args: Namespace) -> str:

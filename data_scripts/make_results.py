@@ -12,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 from colour_attributes import described
-from experiments import TABLES, command
+from experiments import PLACED, TABLES, command, peaks_in_true_part
 
 import cfxlib
 from cfxlib.comparing import Comparison
@@ -22,14 +22,13 @@ from cfxlib.data.dataset import Dataset
 from cfxlib.data.toybirds import Toybird
 from cfxlib.evaluation.intervals import wilson
 from cfxlib.evaluation.judging import Judge
-from cfxlib.evaluation.metrics import true_parts
 from cfxlib.evaluation.protocol import with_papers_geometry
 from cfxlib.explanation import Explanation
 from cfxlib.models.labels import matched
 
 PAINTED = ("painting", "layers", "targets", "concepts", "samplers")
 SECOND_JUDGE = "resnet50"  # no setting may ever be chosen by what it says
-PLACED, JUDGED = "first concept in a true part", "second judge agrees"
+JUDGED = "second judge agrees"
 VERDICTS = {"if accepted": True, "if rejected": False}
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -52,15 +51,13 @@ def toybird_metrics(data: Dataset) -> dict[str, Any]:
     """A judge that tuning never saw and, for the layers' table, where the first concept points."""
     clf, birds = matched(with_papers_geometry(args.model), data)[0], {s.name: s for s in data.test}
 
-    def peaks_in_true_part(result: Explanation) -> bool | None:
+    def is_placed(result: Explanation) -> bool | None:
         concepts, bird = result.details.concepts, birds[str(result.name)]
         if not concepts or result.settings["concepts"] == "random" or not isinstance(bird, Toybird):
             return None
-        _, heat = concepts.where(int(concepts.channels[0]))
-        parts = true_parts(bird, result.target_index, clf.geometry)
-        return any(part.flatten()[heat.argmax()] for part in parts)
+        return peaks_in_true_part(concepts, int(concepts.channels[0]), bird, result.target_index)
 
-    placed = {PLACED: peaks_in_true_part}
+    placed = {PLACED: is_placed}
     judged = {JUDGED: Judge(SECOND_JUDGE, clf, data).agrees}
     return judged | placed if args.table == "layers" else {**judged}
 

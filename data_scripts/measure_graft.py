@@ -12,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 import torch
-from experiments import GRAFT_TABLES, command
+from experiments import GRAFT_TABLES, PLACED, command, peaks_in_true_part
 from PIL import Image
 
 import cfxlib
@@ -72,11 +72,18 @@ def own_metrics(trial: Evaluation) -> dict[str, Any]:
         scores = truth_scores(result.original.image, result.image, [place])
         return scores.get("truth_share", 0) > 0.5
 
+    def is_placed(result: Explanation, rank: int = 0) -> bool:
+        bird, target = photos[str(result.name)], result.target_index
+        concepts = cfxlib.trace_concepts(clf, result.original.image, result.image, target)
+        return peaks_in_true_part(concepts, int(concepts.channels[rank]), bird, target)
+
     targets: dict[Any, str] = {query.sample.name: query.pool[0].name for query in trial.queries}
     metrics: dict[str, Any] = {"saved file flips": lambda result: result.pixel_flip}
     metrics |= {"survives JPEG": survives_jpeg, "same keypoint": same_keypoint}
     metrics |= {"same keypoint, unwarped": lambda result: same_keypoint(result, False)}
     metrics |= {"judge on real photos": judges_accuracy} if trial.judge_model else {}
+    if args.data == "toybirds":  # the control: any map is drawn to where the pixels changed
+        metrics |= {PLACED: is_placed, "20th concept in a true part": lambda r: is_placed(r, -1)}
     return metrics | ({"mostly the tag": is_the_tag} if args.data == "tagged-jays" else {})
 
 
