@@ -131,6 +131,8 @@ print("Ours allows the library's pairs, and makes its edits.")
 # Step through the search, which may now edit only the sequence's cells.
 
 # %% tags=["remove-input"]
+ending = "flips the class" if mine.search.flipped else "runs out of them before the class flips"
+say(f"For this photo, it {ending}.")
 HTML(swap_player(mine, clf.classes))
 
 # %% [markdown]

@@ -214,7 +214,7 @@ say("Take u = 1.0 and 0.1. " + contrast(real, "same_kp", "1.0", "0.1"))
 # If ranking helps the query, why not rank the distractors' cells too, by their evidence for the
 # target? The paper's Table 5 reports that this loses explanations, as two short lists seldom hold
 # matching parts. Each row below restricts the distractors further, as chapters 2 and 3 did the
-# query.
+# query. LayerCAM is seldom exactly zero, so the weighted map alone allows what the mask does.
 
 # %% tags=["remove-input"]
 real = stored("distractor_side")

@@ -149,9 +149,9 @@ show_results(lines, ["flip_rate", "my_same_kp", "near_kp", "same_kp", "edits"], 
 # %% [markdown]
 # The last three columns pool all the edits of the queries that flipped, and say so with an n of
 # their own. Brackets hold 95% intervals: Wilson's for a rate, and else a bootstrap of whole
-# queries. A run that fits in a minute has wide ones, so here is a larger one on real birds. Compare
-# the *order* of the methods with the paper's more than their digits. These birds lack CUB's
-# attributes, so Dervakos's method is given the colour at each keypoint.
+# queries. So small a run has wide ones, and here is a larger one on real birds. Compare the *order*
+# of the methods with the paper's more than their digits. These birds lack CUB's attributes, so
+# Dervakos's method is given the colour at each keypoint.
 
 # %% tags=["remove-input"]
 birds = stored("methods", data="CUB, 20 species", model="resnet50").query("row != 'partswap'")

@@ -18,8 +18,8 @@ def relit(donor, photo, mask):
 
 
 # %% [markdown]
-# No factor can tell a dim light from a dark bird, so this turns a white belly grey to suit a black
-# one. That is why the library leaves colours alone.
+# No factor can tell a dim light from a dark bird, so this would turn a white belly grey to suit a
+# black one. That is why the library leaves colours alone.
 #
 # **2.** A larger lead takes more parts, until there are none left.
 
