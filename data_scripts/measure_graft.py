@@ -19,6 +19,7 @@ import cfxlib
 from cfxlib.console import guarded
 from cfxlib.course.tables import store
 from cfxlib.data.tags import tagged, tagged_pair
+from cfxlib.data.toybirds import Toybird
 from cfxlib.evaluation.metrics import truth_scores
 from cfxlib.evaluation.protocol import make_queries
 from cfxlib.evaluation.runs import Evaluation, under_protocol
@@ -74,6 +75,7 @@ def own_metrics(trial: Evaluation) -> dict[str, Any]:
 
     def is_placed(result: Explanation, rank: int = 0) -> bool:
         bird, target = photos[str(result.name)], result.target_index
+        assert isinstance(bird, Toybird)
         concepts = cfxlib.trace_concepts(clf, result.original.image, result.image, target)
         return peaks_in_true_part(concepts, int(concepts.channels[rank]), bird, target)
 
