@@ -60,6 +60,10 @@ class Transformed(Geometry):
     def plain(self) -> Geometry | None:
         """The resize and central crop that does the same, if there is one."""
         (height, width), size = self.shape, PROBE_SIZES[0]
+        swatch = Image.new("RGB", size, (200, 90, 40))
+        seen = 255 * self._seen(swatch)[:, height // 2, width // 2].numpy()
+        if all(abs(seen - swatch.convert(m).getpixel((0, 0))).max() > 1.5 for m in ("RGB", "L")):
+            return None  # it mixes the colours in a way of its own
         left, top, right, bottom = self._measured_box(size)
         scaled = round(size[1] * height / (bottom - top)), round(size[0] * width / (right - left))
         photos = [_probe_photo(size) for size in PROBE_SIZES]
@@ -79,6 +83,8 @@ def measured(transform: Any, grey: bool = False, is_models_own: bool = False) ->
     """The `geometry`, `mean`, `std` and `channels` of a classifier with this preprocessing."""
     prepare = _as_function(transform, ["L"] if grey else ["RGB", "L"])
     photos = [_probe_photo(size) for size in PROBE_SIZES]
+    planes = [photos[1].convert("L").rotate(angle) for angle in (0, 90, 180)]
+    photos[1] = Image.merge("RGB", planes)  # grey would hide what it does to colours
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         outputs = [prepare(photo) for photo in photos]
@@ -96,9 +102,9 @@ def measured(transform: Any, grey: bool = False, is_models_own: bool = False) ->
     )
     std = 1 / (white - black)
     mean = -black * std
-    order = {(1, 0, 0): "RGB", (0, 0, 1): "BGR"}.get(
-        tuple((red * std + mean).round().tolist()), "L"
-    )
+    colours = outputs[1].permute(1, 2, 0) * std + mean  # (H, W, C)
+    is_grey = (colours - colours[..., :1]).abs().max() < 0.01
+    order = "L" if is_grey else "BGR" if (red * std + mean).argmax() == 2 else "RGB"
 
     def unscaled(output: Tensor) -> Tensor:
         image = (output * std[:, None, None] + mean[:, None, None]).expand(3, -1, -1)

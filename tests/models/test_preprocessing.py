@@ -1,5 +1,7 @@
 """Whatever the preprocessing, the probabilities are those of the user's own pipeline."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import timm
@@ -14,6 +16,8 @@ from torchvision.transforms import v2
 from torchvision.transforms.functional import pil_to_tensor
 
 from cfxlib import CfxError, Geometry, load_classifier
+from cfxlib.models.predicting import predict
+from cfxlib.target_choice import as_samples
 
 NORMALISE = v1.Normalize([0.6, 0.5, 0.4], [0.2, 0.3, 0.25])
 
@@ -34,11 +38,15 @@ TRANSFORMS = {
     ),
     "grey thrice": v1.Compose([v1.Grayscale(3), v1.Resize((64, 64)), v1.ToTensor(), NORMALISE]),
     "Caffe": lambda p: pil_to_tensor(p.resize((64, 64))).flip(0) - torch.tensor([[[104.0]]]),
+    "green channel": lambda p: v1.ToTensor()(p.resize((64, 64)))[[1, 1, 1]],
+    "GRB": lambda p: v1.ToTensor()(p.resize((64, 64)))[[1, 0, 2]],
+    "faded": lambda p: v1.functional.adjust_saturation(v1.ToTensor()(p.resize((64, 64))), 0.2),
     "letterbox": letterbox,
     "preset": ResNet50_Weights.IMAGENET1K_V2.transforms(),
     "timm": timm.data.create_transform(96, crop_pct=0.9, interpolation="bicubic", std=(0.5,) * 3),
     "timm border": timm.data.create_transform(96, crop_pct=1.0, crop_mode="border"),
 }
+NOT_PLAIN = ["letterbox", "green channel", "faded"]
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +101,7 @@ def test_pipelines_that_decode_in_their_own_way(photos):
     ("transform", "cause"),
     [
         (v1.Compose([v1.Resize((64, 64)), v1.RandomHorizontalFlip(), v1.ToTensor()]), "random"),
+        (v1.Compose([v1.Resize((64, 64)), v1.ColorJitter(hue=0.05), v1.ToTensor()]), "random"),
         (v1.Compose([v1.Resize(64), v1.ToTensor()]), "one shape"),
         (v1.Compose([v1.ToTensor(), NORMALISE]), "start it with Resize"),
         (v1.Resize((64, 64)), "into a .* tensor"),
@@ -102,6 +111,18 @@ def test_pipelines_that_decode_in_their_own_way(photos):
 def test_a_transform_that_cannot_be_followed_is_refused(colour_network, transform, cause):
     with pytest.raises(CfxError, match=cause):
         load_classifier(colour_network, transform=transform)
+
+
+def test_transforms_that_differ_only_in_colour_share_no_cached_answer(colour_network, swatch):
+    def vivid(strength):
+        saturate = partial(v1.functional.adjust_saturation, saturation_factor=strength)
+        return v1.Compose([v1.Resize((64, 64)), saturate, v1.ToTensor()])
+
+    path = swatch("dull.png", (140, 110, 100))
+    for transform in (vivid(1), vivid(2)):
+        clf = load_classifier(colour_network, transform=transform, device="cpu")
+        own = colour_network(transform(Image.open(path))[None]).softmax(1)
+        assert torch.allclose(predict(clf, as_samples(path)), own, atol=1e-5)
 
 
 def test_a_timm_module_brings_its_preprocessing_even_inside_a_wrapper(photos):
@@ -168,17 +189,17 @@ def test_a_transformers_model_brings_its_processor_and_takes_its_own_file(photos
         load_classifier(tmp_path / "tuned")
 
 
-@pytest.mark.parametrize("name", ["centre crop", "not square", "Caffe", "letterbox"])
+@pytest.mark.parametrize("name", ["centre crop", "not square", "Caffe", "grey thrice", *NOT_PLAIN])
 def test_a_saved_classifier_keeps_its_transform_or_asks_for_it(photos, tmp_path, name):
     torch.manual_seed(0)
     torch.save(torchvision.models.resnet18(num_classes=3).state_dict(), tmp_path / "own.pt")
     clf = load_classifier("resnet18", checkpoint=tmp_path / "own.pt", transform=TRANSFORMS[name])
     theirs = clf(torch.stack([clf.geometry.image(photo) for photo in photos])).cpu()
     folder, again = clf.save(tmp_path / "kept"), {}
-    if name == "letterbox":
+    if name in NOT_PLAIN:
         with pytest.raises(CfxError, match="give it again"):
             load_classifier(folder)
-        again = {"transform": letterbox}
+        again = {"transform": TRANSFORMS[name]}
     assert gap(load_classifier(folder, **again), photos, theirs) < 2e-3
 
 
