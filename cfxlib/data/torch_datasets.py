@@ -6,14 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import Subset
 
 from cfxlib.data.dataset import Dataset, FileSample, HeldSample, Sample
 from cfxlib.data.folders import class_names, drawn_for_training
+from cfxlib.data.geometry import Geometry
 from cfxlib.errors import CfxError, briefly
 
+TRANSFORM_NAMES = ("transform", "transforms")
 
-def unwrapped(source: Any) -> tuple[Any, list[int]]:
+
+def _unwrapped(source: Any) -> tuple[Any, list[int]]:
     """The data set inside any `Subset`s, and the items that they keep of it."""
     if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
         raise CfxError(
@@ -21,17 +25,33 @@ def unwrapped(source: Any) -> tuple[Any, list[int]]:
         )
     if not isinstance(source, Subset):
         return source, list(range(len(source)))
-    whole, kept = unwrapped(source.dataset)
+    whole, kept = _unwrapped(source.dataset)
     return whole, [kept[index] for index in source.indices]
+
+
+def own_preprocessing(source: Any) -> dict[str, Any]:
+    """The arguments with which `load_classifier` feeds a network what this data set would."""
+    from torchvision.datasets.vision import StandardTransform
+
+    whole, kept = _unwrapped(source)
+    for name in TRANSFORM_NAMES:
+        transform = getattr(whole, name, None)
+        if callable(transform) and not isinstance(transform, StandardTransform):  # that takes pairs
+            return {"transform": transform}
+    item = whole[kept[0]] if kept else None
+    image = item[0] if isinstance(item, tuple | list) else None
+    if isinstance(image, Tensor) and image.is_floating_point() and image.ndim > 1:
+        return {"geometry": Geometry((image.shape[-2], image.shape[-1])), "mean": 0, "std": 1}
+    return {}
 
 
 def load_torch_dataset(source: Any) -> Dataset:
     """Its photos as they are before its `transform`, with each class halved at random."""
     from torchvision.datasets import ImageFolder
 
-    whole, kept = unwrapped(source)
+    whole, kept = _unwrapped(source)
     raw, is_relabelled = copy.copy(whole), getattr(whole, "target_transform", None) is not None
-    for name in ("transform", "transforms"):
+    for name in TRANSFORM_NAMES:
         if getattr(raw, name, None) is not None:
             setattr(raw, name, lambda *item: item[0] if len(item) == 1 else item)
     try:

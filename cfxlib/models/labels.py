@@ -6,7 +6,7 @@ from typing import Any
 
 from cfxlib.data.dataset import Dataset, Sample
 from cfxlib.data.loading import load_dataset
-from cfxlib.data.torch_datasets import unwrapped
+from cfxlib.data.torch_datasets import own_preprocessing
 from cfxlib.errors import CfxError
 from cfxlib.models.classifier import Classifier
 from cfxlib.models.fitting import fit_head
@@ -18,12 +18,11 @@ MOST_CHECKED = 500  # photos behind an accuracy
 
 
 def as_classifier(model: Model, data: Any = None) -> Classifier:
-    """A classifier as it is, or loaded. A module takes the transform of a torchvision data set."""
+    """A classifier as it is, or loaded. A module is fed as a torchvision data set would feed it."""
     if isinstance(model, Classifier):
         return model
     has_items = callable(model) and hasattr(data, "__getitem__") and not isinstance(data, str)
-    transform = getattr(unwrapped(data)[0], "transform", None) if has_items else None
-    return load_classifier(model, transform=transform)
+    return load_classifier(model, **(own_preprocessing(data) if has_items else {}))
 
 
 def matched(model: Model, source: Any) -> tuple[Classifier, Dataset]:

@@ -71,15 +71,24 @@ def test_a_torchvision_data_set_gives_its_photos_labels_and_transform(colour_net
             path, label = folder.samples[index]
             return self.transform(Image.open(path)), label
 
-    for source in (folder, Subset(folder, [5, 0, 2, 3]), Own()):
+    class Plural(Own):
+        transform, transforms = None, folder.transform
+
+        def __getitem__(self, index):
+            path, label = folder.samples[index]
+            return self.transforms(Image.open(path)), label
+
+    tensors = TensorDataset(torch.eye(3)[..., None, None].expand(3, 3, 40, 64), torch.arange(3))
+    for source in (folder, Subset(folder, [5, 0, 2, 3]), Own(), Plural(), tensors):
         clf, data = matched(colour_network, source)
         theirs = colour_network(torch.stack([source[n][0] for n in range(len(source))]))
         ours = clf(torch.stack([sample.image(clf.geometry) for sample in data.samples]))
         assert torch.allclose(ours.cpu(), theirs, atol=1e-4)
         assert [s.label for s in data.samples] == [source[n][1] for n in range(len(source))]
     assert folder.transform.transforms == steps
-    tensors = TensorDataset(torch.eye(3)[..., None, None].expand(3, 3, 64, 64), torch.arange(3))
     assert accuracy(*matched(colour_network, tensors))["value"] == 1
+    with pytest.raises(CfxError, match="not normalised"):
+        accuracy(*matched(colour_network, [(2 * image - 1, label) for image, label in tensors]))
 
 
 @pytest.mark.parametrize("options", [[], ["--size", "224", "224"]], ids=["centre crop", "squash"])
