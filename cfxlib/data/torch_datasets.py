@@ -54,6 +54,8 @@ def load_torch_dataset(source: Any) -> Dataset:
     for name in TRANSFORM_NAMES:
         if getattr(raw, name, None) is not None:
             setattr(raw, name, lambda *item: item[0] if len(item) == 1 else item)
+    if isinstance(raw, ImageFolder):  # filtering its samples leaves its targets stale
+        raw.targets = [label for _, label in raw.samples]
     try:
         has_targets = hasattr(raw, "targets") and not is_relabelled
         labels = {i: int(raw.targets[i] if has_targets else raw[i][1]) for i in kept}

@@ -79,7 +79,9 @@ def test_a_torchvision_data_set_gives_its_photos_labels_and_transform(colour_net
             return self.transforms(Image.open(path)), label
 
     tensors = TensorDataset(torch.eye(3)[..., None, None].expand(3, 3, 40, 64), torch.arange(3))
-    for source in (folder, Subset(folder, [5, 0, 2, 3]), Own(), Plural(), tensors):
+    filtered = datasets.ImageFolder(colours, folder.transform)
+    filtered.samples = filtered.samples[1:]  # which leaves its `targets` as they were
+    for source in (folder, Subset(folder, [5, 0, 2, 3]), filtered, Own(), Plural(), tensors):
         clf, data = matched(colour_network, source)
         theirs = colour_network(torch.stack([source[n][0] for n in range(len(source))]))
         ours = clf(torch.stack([sample.image(clf.geometry) for sample in data.samples]))
