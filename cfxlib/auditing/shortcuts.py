@@ -54,8 +54,9 @@ def try_shortcuts(scenes: Scenes) -> list[Test]:
     first, second = (scenes.answers(scenes.images[group])[0] for group in scenes.right)
     gap, tests = float(first.mean() - second.mean()), []
     found: dict[int, Tensor] = {}
-    for side in (0, 1):
-        if marks := scenes.marks(side, scenes.taught[side]):
+    seen = [scenes.marks(side, scenes.taught[side]) for side in (0, 1)]
+    for side, marks in enumerate(seen):
+        if marks:
             tests.append(try_mark(scenes, side, marks, gap))
             if tests[-1]["verdict"] == "found":  # so that it is not counted again, as background
                 found |= marks | scenes.marks(side, scenes.unseen[side])
@@ -66,10 +67,10 @@ def try_shortcuts(scenes: Scenes) -> list[Test]:
     # A model knows its training backgrounds by heart, so those are the fair test only where they
     # truly go with the class, and the held-out ones may have been collected not to.
     test = try_backgrounds(scenes, _grounds(scenes, scenes.unseen, found), gap)
-    if test["verdict"] != "found" and scenes.taught != scenes.unseen:
-        taught = _grounds(scenes, scenes.taught, found)
-        if _differ(scenes, taught):
-            test = try_backgrounds(scenes, taught, gap) | {"of_training": True}
+    is_open = test["verdict"] != "found" and scenes.taught != scenes.unseen
+    if is_open and _taught_grounds_differ(scenes, seen[0] | seen[1]):
+        test = try_backgrounds(scenes, _grounds(scenes, scenes.taught, found), gap)
+        test["of_training"] = True
     return [*tests, test]
 
 
@@ -78,8 +79,13 @@ def _grounds(scenes: Scenes, sides: list[list[int]], marks: dict[int, Tensor]) -
     return [torch.stack([scenes.background(n, marks) for n in side[:count]]) for side in sides]
 
 
-def _differ(scenes: Scenes, grounds: list[Tensor]) -> bool:
+def _taught_grounds_differ(scenes: Scenes, marks: dict[int, Tensor]) -> bool:
     """Whether DINOv2 can tell the two sides' backgrounds apart, each from all the others."""
+    # A mark would give a side away, and so would its hole if the other side had none.
+    blank, holes = torch.zeros_like(scenes.objects[0]), {}
+    for pair in zip(*scenes.taught, strict=False):
+        holes |= dict.fromkeys(pair, marks.get(pair[0], blank) | marks.get(pair[1], blank))
+    grounds = _grounds(scenes, scenes.taught, holes)
     count, features = len(grounds[0]), photo_features(torch.cat(grounds), scenes.clf.device)
     sums = (features @ features.T).fill_diagonal_(0).unflatten(1, (2, count)).sum(2)  # (N, 2)
     sides = torch.arange(2 * count) // count
