@@ -82,7 +82,8 @@ def _grounds(scenes: Scenes, sides: list[list[int]], marks: dict[int, Tensor]) -
 def _taught_grounds_differ(scenes: Scenes, marks: dict[int, Tensor]) -> bool:
     """Whether DINOv2 can tell the two sides' backgrounds apart, each from all the others."""
     # A mark would give a side away, and so would its hole if the other side had none.
-    blank, holes = torch.zeros_like(scenes.objects[0]), {}
+    blank = torch.zeros_like(scenes.objects[0])
+    holes: dict[int, Tensor] = {}
     for pair in zip(*scenes.taught, strict=False):
         holes |= dict.fromkeys(pair, marks.get(pair[0], blank) | marks.get(pair[1], blank))
     grounds = _grounds(scenes, scenes.taught, holes)

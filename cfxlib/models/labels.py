@@ -2,7 +2,10 @@
 
 import random
 from dataclasses import replace
+from statistics import fmean, median
 from typing import Any
+
+from torch import Tensor
 
 from cfxlib.data.dataset import Dataset, Sample
 from cfxlib.data.loading import load_dataset
@@ -15,14 +18,38 @@ from cfxlib.models.predicting import predict
 from cfxlib.words import counted, listed
 
 MOST_CHECKED = 500  # photos behind an accuracy
+MOST_RECOLOURED = 0.03  # of white: what a colour profile, which only we apply, can account for
 
 
-def as_classifier(model: Model, data: Any = None) -> Classifier:
-    """A classifier as it is, or loaded. A module is fed as a torchvision data set would feed it."""
-    if isinstance(model, Classifier):
-        return model
-    has_items = callable(model) and hasattr(data, "__getitem__") and not isinstance(data, str)
-    return load_classifier(model, **(own_preprocessing(data) if has_items else {}))
+def as_classifier(model: Model) -> Classifier:
+    return model if isinstance(model, Classifier) else load_classifier(model)
+
+
+def _loaded(model: Model, source: Any) -> tuple[Classifier, Dataset]:
+    """A module or a function is fed as a torchvision-style data set would feed it."""
+    has_items = hasattr(source, "__getitem__") and not isinstance(source, str)
+    if isinstance(model, Classifier) or not (callable(model) and has_items):
+        return as_classifier(model), load_dataset(source)
+    clf, data = load_classifier(model, **own_preprocessing(source)), load_dataset(source)
+    places = range(0, len(source), len(source) // 8 + 1)
+    if median(_gap(clf, data.samples[n], source[n][0]) for n in places) > MOST_RECOLOURED:
+        raise CfxError(
+            "The data set does more than its transform to a photo. Give all that it does to an "
+            "RGB Pillow image: load_classifier(module, transform=...)."
+        )
+    return clf, data
+
+
+def _gap(clf: Classifier, sample: Sample, theirs: object) -> float:
+    """How far our input to the network is from a data set's item, if that is an input."""
+    if not (isinstance(theirs, Tensor) and theirs.is_floating_point()):
+        return 0.0
+    ours = clf.normalise(sample.image(clf.geometry)[None])[0]
+    if ours.numel() != theirs.numel():
+        return 1.0
+    # Each channel is sorted, since only ours is turned upright.
+    first, second = (x.cpu().reshape(len(ours), -1).sort().values for x in (ours, theirs))
+    return float((first - second).abs().mean()) * fmean(map(abs, clf.std))
 
 
 def matched(model: Model, source: Any) -> tuple[Classifier, Dataset]:
@@ -30,7 +57,7 @@ def matched(model: Model, source: Any) -> tuple[Classifier, Dataset]:
 
     Only a stock model, which knows none or few of them, is given a new last layer.
     """
-    clf, data = as_classifier(model, source), load_dataset(source)
+    clf, data = _loaded(model, source)
     if clf.origin == "headless":
         return fit_head(clf, data), data
     if not clf.is_named and clf.origin == "own":

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 from torch.utils.data import Subset, TensorDataset
 from torchvision import datasets, models, transforms
 
@@ -91,6 +91,32 @@ def test_a_torchvision_data_set_gives_its_photos_labels_and_transform(colour_net
     assert accuracy(*matched(colour_network, tensors))["value"] == 1
     with pytest.raises(CfxError, match="not normalised"):
         accuracy(*matched(colour_network, [(2 * image - 1, label) for image, label in tensors]))
+
+
+def test_a_data_set_that_does_more_than_its_transform_is_refused(colour_network, colours):
+    def as_opencv(path):
+        return Image.merge("RGB", Image.open(path).split()[::-1])
+
+    steps = transforms.Compose([transforms.Resize((64, 64)), transforms.ToTensor()])
+    folder = datasets.ImageFolder(colours, steps, loader=as_opencv)
+    with pytest.raises(CfxError, match="does more than its transform"):
+        matched(colour_network, folder)
+    with pytest.raises(CfxError, match="does more than its transform"):
+        matched(colour_network, [(torch.ones(3, 64 + n, 64), n) for n in range(3)])
+    given = cfxlib.load_classifier(colour_network, transform=lambda photo: steps(photo).flip(0))
+    assert matched(given, folder)[0].channels == "BGR"
+
+
+def test_photos_that_a_data_set_leaves_on_their_side_are_not_refused(
+    colour_network, tmp_path, birds
+):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    for number, bird in enumerate(birds.test[:3]):
+        (tmp_path / str(number)).mkdir()
+        bird.load().photo.resize((300, 200)).save(tmp_path / str(number) / "bird.jpg", exif=exif)
+    folder = datasets.ImageFolder(tmp_path, models.ResNet18_Weights.DEFAULT.transforms())
+    assert len(matched(colour_network, folder)[1].samples) == 3
 
 
 @pytest.mark.parametrize("options", [[], ["--size", "224", "224"]], ids=["centre crop", "squash"])
