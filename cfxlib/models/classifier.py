@@ -60,6 +60,8 @@ class Classifier:
         probe = self.normalise(self.probe)
         try:
             output, alone = self.network(probe), self.network(probe[1:])
+        except CfxError:
+            raise
         except Exception as error:  # the user's code may raise anything
             raise InputRefused(
                 f"The network fails on input of shape {tuple(probe.shape)}. Give its preprocessing "

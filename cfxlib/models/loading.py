@@ -20,6 +20,7 @@ from cfxlib.models import architectures
 from cfxlib.models.cards import CARD, CUSTOM, WEIGHTS, read_card
 from cfxlib.models.checkpoints import Checkpoint, is_torchscript, load_state, read_checkpoint
 from cfxlib.models.classifier import IMAGENET_MEAN, IMAGENET_STD, Classifier, InputRefused
+from cfxlib.models.functions import Calling
 from cfxlib.models.preprocessing import measured
 
 Model = str | Path | Classifier | Callable[[Tensor], Any]
@@ -80,7 +81,7 @@ def load_classifier(
             raise CfxError(f"{model} was saved with a transform of your own: give it again.")
         transform = find() if find else default
     settings |= {"layer": split} if split else {}
-    settings["device"] = pick_device(device or ("cpu" if isinstance(network, _Calling) else None))
+    settings["device"] = pick_device(device or ("cpu" if isinstance(network, Calling) else None))
 
     def classifier(grey: bool) -> Classifier:
         found: dict[str, Any] = {"mean": IMAGENET_MEAN, "std": IMAGENET_STD} | settings
@@ -127,7 +128,7 @@ def _network(model: Any, own: Checkpoint | None, geometry: Geometry | None) -> a
         if not callable(model) or isinstance(model, Classifier | type) or own:
             kind = type(model).__name__
             raise CfxError(f"A model is a name, a folder, a module or a function, not this {kind}.")
-        return _Calling(model), {"name": CUSTOM}
+        return Calling(model), {"name": CUSTOM}
     path = Path(model).expanduser()
     if (path / CARD).exists():
         if (card := read_card(path))["name"] == CUSTOM:
@@ -186,19 +187,3 @@ def _bare(network: Any, inside: bool = True) -> nn.Module:
         if (bare := _bare(child)) is not child:
             setattr(network, name, bare)
     return network
-
-
-class _Calling(nn.Module):
-    def __init__(self, function: Callable[[Tensor], Any]) -> None:
-        super().__init__()
-        self.function = function
-
-    def forward(self, images: Tensor) -> Any:
-        output = self.function(images)
-        if not isinstance(output, list) or len(output) != len(images):
-            return output
-        # A list with a row for each picture, as against one that holds several whole outputs.
-        with suppress(TypeError, ValueError, RuntimeError):
-            rows = [torch.as_tensor(row).squeeze(0) for row in output]
-            return torch.stack(rows) if rows[0].ndim <= 1 else output
-        return output

@@ -144,6 +144,19 @@ def test_any_function_is_explained_by_a_method_that_only_calls_it(swatch):
         load_classifier(lambda images: nn.functional.dropout(9 * images.mean(3)[:, 0]), **RAW)
 
 
+def test_a_function_around_a_network_in_training_mode_leaves_it_unharmed():
+    network = nn.Sequential(nn.BatchNorm2d(3), Net())
+    with pytest.raises(CfxError, match=r"^The function .*\.eval"):
+        load_classifier(lambda images: network(images), **RAW)
+    clf = load_classifier(network.eval().forward, **RAW)
+    network.train()  # as after one more epoch in a notebook
+    with pytest.raises(CfxError, match="eval"):
+        clf(torch.ones(2, 3, 64, 64))
+    assert network[0].running_mean.eq(0).all() and network[0].running_var.eq(1).all()
+    network(torch.ones(2, 3, 64, 64))  # the user's own training goes on as ever
+    assert network[0].running_mean.gt(0).all()
+
+
 @pytest.mark.parametrize("classes", [1, 2, 3])
 @pytest.mark.parametrize(
     "as_list",
