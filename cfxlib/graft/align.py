@@ -1,5 +1,6 @@
 """Where the object is in each photo, and which point of one object is which point of another."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -49,11 +50,6 @@ class Subject:
         ).exp()
         return self.points[(nearness @ self.salience**2).argmax()]
 
-    def left_showing(self, cover: Tensor) -> float:
-        """How much of what draws attention is not under a `cover` (H, W)."""
-        hidden = cover[self.points.imag.long(), self.points.real.long()]
-        return 1 - float((hidden * self.salience**2).sum() / (self.salience**2).sum())
-
     def spread(self, values: Tensor) -> Tensor:
         """Values (K, C) of the patches as smooth maps (C, H, W), each pixel's from the nearest."""
         distances = (lattice(frame(self.mask), COARSE, COARSE)[..., None] - self.points).abs()
@@ -90,13 +86,19 @@ class Finder:
         self.images, self.device = images, device
         patches, attention = (each.cpu() for each in patch_features(images, device))
         self.patches = normalize(patches.flatten(2), dim=1).mT  # (N, patches, D)
-        self.direction = shared_object(patches, attention)
+        self.grids = list(zip(patches, attention, strict=True))
+        direction = shared_object(patches, attention)
+        self.look_for(lambda _, patches: shared_objectness(patches, direction))
+
+    def look_for(self, objectness: Callable[[int, Tensor], Tensor]) -> None:
+        """Find the objects anew, by a map (side, side) of a photo's number and its patches."""
+        self.objectness = objectness
         self.found: dict[int, Subject] = {}
-        self.maps = torch.stack([shared_objectness(each, self.direction) for each in patches])
-        masks = resized(self.maps[:, None], images.shape[2:])[:, 0]
-        whole = (0, 0, images.shape[3], images.shape[2])
+        self.maps = torch.stack([objectness(n, grid[0]) for n, grid in enumerate(self.grids)])
+        masks = resized(self.maps[:, None], self.images.shape[2:])[:, 0]
         self.rough = [
-            _subject(*each, whole) for each in zip(images, masks, patches, attention, strict=True)
+            _subject(image, mask, *grid, (0, 0, image.shape[2], image.shape[1]))
+            for image, mask, grid in zip(self.images, masks, self.grids, strict=True)
         ]
 
     def is_registered(self, weights: Tensor | float = 1.0) -> bool:
@@ -133,7 +135,7 @@ class Finder:
         )
         close = image[:, top:bottom, left:right]
         patches, attention = (x[0].cpu() for x in patch_features([close], self.device, FINE_SIDE))
-        rough = shared_objectness(patches, self.direction)
+        rough = self.objectness(index, patches)
         logits = Segmenter().outline(close, rough, self.device)
         logits, rough = (resized(x[None, None], close.shape[1:])[0, 0] for x in (logits, rough))
         # SAM misses thin beaks and legs, which stand out by their colour.

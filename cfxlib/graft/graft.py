@@ -17,6 +17,7 @@ from cfxlib.errors import CfxError
 from cfxlib.graft.align import Finder
 from cfxlib.graft.blend import Canvas, Pieces
 from cfxlib.graft.framing import Original, Window, Within, read_mask
+from cfxlib.graft.maps import matted
 from cfxlib.graft.search import Search
 from cfxlib.graft.stages import Stages
 from cfxlib.hashing import digest
@@ -90,7 +91,7 @@ def graft(
     job = _Job(clf, [views[0], *(views[1 + n] for n in order)], order, target, within)
     finder = Finder(torch.cat([photo[None], distractors[order]]), clf.device)
     stages = Stages(finder, job.photos_margins, donors, seed)
-    canvas = job.canvas(finder, stages.registered)
+    canvas = job.canvas(stages)
     # Logits have no natural scale, so the goal is set by the margins of real photos.
     usual = max(stages.usual_margin, -0.35 * job.margin)
     goal = confidence * min(usual, math.sqrt(usual * SURE))
@@ -139,15 +140,17 @@ class _Job:
             self.originals[index] = Original(whole, crop, view.image.shape[1:])
         return self.originals[index]
 
-    def canvas(self, finder: Finder, registered: bool) -> Canvas:
+    def canvas(self, stages: Stages) -> Canvas:
         """The query and, where its object leaves the model's view, the photo's margins too."""
-        rough = finder.rough[0]
+        rough, registered = stages.finder.rough[0], stages.registered
         wide, view = self.original(0).widened(rough.mask * (not registered))
         self.originals[0], image = wide, rough.image
         if wide.shape != rough.mask.shape:
             image = wide.picture.clone()
             image[:, *view] = rough.image
-        subject = rough if registered else finder.outlined(0, image, view)
+        subject = rough if registered else stages.finder.outlined(0, image, view)
+        if not (registered or stages.posed):  # the ground between an ant's legs can stay
+            subject = replace(subject, mask=matted(image, subject.mask))
         return Canvas(image, subject, wide.allowed(self.mask), view)
 
     def photos_margins(self, images: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from cfxlib.data.geometry import blurred
 from cfxlib.graft.align import Finder, Subject, likeness, match, parts_of, placement, warp
 from cfxlib.graft.blend import Canvas, Piece, Sheet
+from cfxlib.graft.cut_outs import covering, heart, purity, refocus
 from cfxlib.graft.maps import frame, mirrored_in, pixels_of, ramp, solid
 from cfxlib.graft.search import Search
 
@@ -32,9 +33,17 @@ class Stages:
         if self.registered:
             fitness = -3 * (finder.images[1:] - query.image).abs().mean((1, 2, 3))
         elif not self.posed:
-            # A whole object will move, so it should be large and not cut by its photo's edge.
+            refocus(finder)
+            # A whole object will move, so it should be large, clean and not cut by the frame.
             enough = 0.18 * max(query.mask.shape)
-            fitness = torch.tensor([0.05 * min(1, o.radius / enough) - 0.1 * o.cut for o in others])
+            fitness = torch.tensor(
+                [
+                    0.05 * min(1, one.radius / enough)
+                    + 0.7 * purity(finder, n, one)
+                    - 0.1 * one.cut
+                    for n, one in enumerate(finder.rough[1:], 1)
+                ]
+            )
         fitness, near = (each[: 2 * count] for each in fitness.sort(descending=True, stable=True))
         margins = margins_of(finder.images[1 + near])
         self.usual_margin = max(float(margins.abs().median()), 1e-6)
@@ -61,11 +70,13 @@ class Stages:
                 try_objects(search, {n: finder.sharp(n) for n in donors}, self.seed)
                 yield
             else:
-                try_cut_outs(search, {n: finder.sharp(n).cut_out() for n in fresh}, self.count)
+                try_cut_outs(search, finder, fresh, self.count)
                 if search.score(search.best()) < BLUNT:
                     yield
+        # A cut-out pays for all that it erases, so a plain box would undercut it too easily.
+        misfit = 1 if self.registered else 3 if self.posed else 6
         for donor in sorted(self.surest, key=used.__contains__)[:3]:
-            try_regions(search, finder, donor, misfit=1 if self.registered else 3)
+            try_regions(search, finder, donor, misfit)
             yield
 
 
@@ -142,23 +153,24 @@ def try_objects(search: Search, others: dict[int, Subject], seed: int) -> None:
         search.consider((replace(sheet, misfit=sheet.misfit + misfit).whole,))
 
 
-def try_cut_outs(search: Search, others: dict[int, Subject], count: int) -> None:
+def try_cut_outs(search: Search, finder: Finder, donors: Sequence[int], count: int) -> None:
     """The same with no pose in common, where the query's mask gives neither size nor outline."""
-    canvas, query = search.canvas, search.canvas.subject
+    canvas, others = search.canvas, [finder.sharp(donor).cut_out() for donor in donors]
     # An outline may have missed its object, so those that convince on plain grey come first.
-    on_grey = [(other.image - 0.5) * other.mask + 0.5 for other in others.values()]
-    alone = search.margins_of(torch.stack(on_grey))
-    ranked = [list(others.items())[place] for place in alone.argsort(descending=True, stable=True)]
-    for (rank, (donor, other)), size in product(enumerate(ranked), (27, 37, 50)):
+    alone = search.margins_of(torch.stack([(one.image - 0.5) * one.mask + 0.5 for one in others]))
+    pure = torch.tensor([purity(finder, *each) for each in zip(donors, others, strict=True)])
+    misfits = 1.5 + 8 * (pure.max() - pure) - (alone / alone.max().clamp(min=1e-6)).clamp(0, 1)
+    old, ranked = canvas.placed(heart(finder)), alone.argsort(descending=True, stable=True)
+    for (rank, place), size in product(enumerate(ranked.tolist()), (25, 34, 46)):
         if rank >= count and search.score(search.best()) < BLUNT:
             break
-        points = placement(query, other, query.focus, size * canvas.unit, canvas.room)
-        sheet = canvas.object_sheet(donor, "object", other, points)
-        sheet = replace(sheet, misfit=sheet.misfit + 0.8)
+        points = covering(old, canvas.allowed * canvas.in_view, others[place], size * canvas.unit)
+        sheet = canvas.object_sheet(donors[place], "object", others[place], points)
+        sheet = replace(sheet, misfit=sheet.misfit + misfits[place])
         search.consider((sheet.whole,))
-        # On top of the old object, its face must not peer out beside the new one.
-        on_top = replace(sheet, stray=0.4 * query.left_showing(sheet.paste))
-        search.consider((Piece(on_top, ramp(blurred(sheet.paste, 3 * canvas.unit), 0, 0.3)),))
+        # On top of the old object, little of it may peer out beside the new one.
+        on_top = replace(sheet, stray=0.5 * float((old * (1 - sheet.paste)).sum() / old.sum()))
+        search.consider((Piece(on_top, ramp(blurred(sheet.paste, 1.5 * canvas.unit), 0, 0.3)),))
 
 
 def try_regions(search: Search, finder: Finder, donor: int, misfit: float = 1) -> None:
