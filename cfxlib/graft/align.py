@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, normalize, one_hot
 
-from cfxlib.data.geometry import Box, blurred, resized
+from cfxlib.data.geometry import blurred, resized
 from cfxlib.graft.framing import Window
 from cfxlib.graft.maps import bounds, frame, lattice, matted, pixels_of, ramp, tidy, without
 from cfxlib.models.parts import (
@@ -232,9 +232,10 @@ def likeness(query: Subject, donor: Subject, points: Tensor) -> Tensor:
     return (query.features * donor.features[nearest]).sum(1) * (distances < 0.25 * donor.radius)
 
 
-def placement(query: Subject, donor: Subject, centre: Tensor, radius: float, room: Box) -> Tensor:
-    """As `warp`, but unbent: the distractor's object at this place and size, inside the `room`."""
-    scale, (start, end) = max(donor.radius / radius, 0.5), torch.tensor(room).view(2, 2)
+def placement(query: Subject, donor: Subject, centre: Tensor, radius: float) -> Tensor:
+    """As `warp`, but unbent: the distractor's object at this place and size, inside the picture."""
+    scale = max(donor.radius / radius, 0.5)
+    start, end = torch.tensor(frame(query.mask)).view(2, 2)
     inside = torch.view_as_real(centre).maximum(start + radius).minimum(end - radius)
     return scale * (pixels_of(query.mask) - torch.view_as_complex(inside)) + donor.centre
 

@@ -12,6 +12,7 @@ from cfxlib.data.geometry import blurred, resized
 from cfxlib.device import linear
 from cfxlib.graft.align import Finder, Subject
 from cfxlib.graft.maps import frame, inset, lattice, pixels_of, ramp, sampled
+from cfxlib.models.parts import grown_from
 
 CELLS = 24  # places along a side at which an object is tried
 TURNS = (0, 0.4, -0.4, 0.8, -0.8)  # in radians; any more, and an animal would lie on its side
@@ -28,11 +29,9 @@ def refocus(finder: Finder) -> None:
     objects = finder.rough
 
     def objectness(index: int, patches: Tensor) -> Tensor:
-        unit = normalize(patches.flatten(1), dim=0).T.contiguous()  # (side * side, D)
-        level = _levelled(kinship(unit, objects, index))
-        centres = normalize(torch.stack([level > 0.7, level < 0.45]).float() @ unit, dim=1)
-        inside = (centres @ unit.T / 0.05).softmax(0)[0] * ramp(level, 0.35, 0.6)
-        return inside.view(patches.shape[1:])
+        unit = normalize(patches, dim=0)  # (D, side, side)
+        level = _levelled(kinship(unit.flatten(1).T.contiguous(), objects, index)).view_as(unit[0])
+        return grown_from(unit, level > 0.7, level < 0.45) * ramp(level, 0.35, 0.6)
 
     finder.look_for(objectness)
 

@@ -12,7 +12,7 @@ from cfxlib.data.geometry import blurred
 from cfxlib.graft.align import Finder, Subject, likeness, match, parts_of, placement, warp
 from cfxlib.graft.blend import Canvas, Piece, Sheet
 from cfxlib.graft.cut_outs import covering, heart, purity, refocus
-from cfxlib.graft.maps import frame, mirrored_in, pixels_of, ramp, solid
+from cfxlib.graft.maps import mirrored_in, pixels_of, ramp, solid
 from cfxlib.graft.search import Search
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose
@@ -145,7 +145,7 @@ def try_objects(search: Search, others: dict[int, Subject], seed: int) -> None:
     canvas, query = search.canvas, search.canvas.subject
     scales = {donor: match(query, other, seed).scale for donor, other in others.items()}
     for (donor, other), radius in product(others.items(), (query.radius, 1.3 * query.radius)):
-        points = placement(query, other, query.points.mean(), radius, frame(query.mask))
+        points = placement(query, other, query.points.mean(), radius)
         sheet = canvas.object_sheet(donor, "object", other, points)
         # A head alone, grown to the size of a whole animal, is no object.
         growth = math.log(scales[donor] * radius / other.radius)

@@ -104,6 +104,11 @@ def shared_objectness(patches: Tensor, direction: Tensor) -> Tensor:
     unit = normalize(patches, dim=0)
     score = torch.einsum("d,dhw->hw", direction[:-1], unit) + direction[-1]
     level = score / score.flatten().topk(4).values[-1].clamp(min=1e-6)
-    seeds = torch.stack([level > 0.65, level <= level.quantile(0.1).clamp(min=0.2)]).float()
+    return grown_from(unit, level > 0.65, level <= level.quantile(0.1).clamp(min=0.2))
+
+
+def grown_from(unit: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
+    """How likely each unit patch (D, h, w) is to go with the seeds `inside` and not `outside`."""
+    seeds = torch.stack([inside, outside]).float()
     centres = normalize(torch.einsum("khw,dhw->kd", seeds, unit), dim=1)
     return (torch.einsum("kd,dhw->khw", centres, unit) / 0.05).softmax(0)[0]

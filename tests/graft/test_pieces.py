@@ -61,7 +61,7 @@ def test_the_warp_follows_a_bend_that_no_rigid_move_can():
 
 def test_a_placed_object_has_the_size_and_the_place_asked_for():
     query, donor = subject(POINTS), subject(POINTS + 20)
-    points = placement(query, donor, torch.tensor(30 + 40j), 15, (0, 0, 128, 96))
+    points = placement(query, donor, torch.tensor(30 + 40j), 15)
     placed = sampled(donor.mask[None], points)[0]
     assert placed.sum() == pytest.approx(torch.pi * 15**2, rel=0.05)
     assert ((placed * PIXELS).sum() / placed.sum() - (30 + 40j)).abs() < 1
