@@ -29,7 +29,8 @@ class Stages:
         self.finder, self.count, self.seed = finder, count, seed
         query, *others = finder.rough
         fitness = torch.tensor([match(query, other, seed).agreement for other in others])
-        self.registered, self.posed = finder.is_registered(), bool(fitness.max() > POSED)
+        self.registered = finder.is_registered()
+        self.posed = bool(fitness.max() > POSED) or share_poses(others, seed)
         if self.registered:
             fitness = -3 * (finder.images[1:] - query.image).abs().mean((1, 2, 3))
         elif not self.posed:
@@ -78,6 +79,15 @@ class Stages:
         for donor in sorted(self.surest, key=used.__contains__)[:3]:
             try_regions(search, finder, donor, misfit)
             yield
+
+
+def share_poses(objects: Sequence[Subject], seed: int) -> bool:
+    """Whether any two of these nearly agree, as birds and dogs do and insects do not.
+
+    Then a query that agrees with none is the odd one out, and still has a good outline.
+    """
+    agreements = [match(one, other, seed).agreement for one, other in pairwise(objects)]
+    return sum(agreements) > 0.8 * POSED * len(agreements)
 
 
 def background(search: Search, finder: Finder, donors: Sequence[int]) -> list[Piece]:

@@ -1,6 +1,7 @@
 """Warps, masks and the search, against answers that can be worked out by hand."""
 
 import cmath
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from cfxlib.graft.blend import Canvas
 from cfxlib.graft.framing import Original
 from cfxlib.graft.maps import edgeless, lattice, matted, pixels_of, sampled, solid, without
 from cfxlib.graft.search import Search
+from cfxlib.graft.stages import share_poses
 
 PIXELS = pixels_of(torch.empty(96, 128))
 POINTS = lattice((40, 24, 88, 72), 8, 8).flatten()
@@ -46,6 +48,16 @@ def warp_error(moved, given=None):
 )
 def test_a_rigid_move_is_recovered(moved):
     assert warp_error(moved) < 0.1
+
+
+def test_objects_share_poses_if_their_parts_keep_their_places_among_each_other():
+    generator = torch.Generator().manual_seed(0)
+    shifted = [subject(POINTS + step) for step in (0, 5, 9j, -7)]
+    shuffled = [
+        replace(one, features=FEATURES[torch.randperm(64, generator=generator)]) for one in shifted
+    ]
+    assert share_poses(shifted, seed=0)
+    assert not share_poses(shuffled, seed=0) and not share_poses(shifted[:1], seed=0)
 
 
 def test_wrong_matches_do_not_bend_the_warp():
