@@ -51,8 +51,8 @@ def results_html(name: str) -> str:
         about = html.escape(lines.pop("measured").iloc[0])
         return f'<p class="cfx-say">{about}:</p>{as_html(lines)}'
     parts = []
-    for labels, group in lines.groupby(["data", "command", "hardware"], sort=False):
-        data, command, hardware = map(html.escape, labels)
+    for labels, group in lines.groupby(["data", "command"], sort=False):
+        data, command, hardware = map(html.escape, [*labels, _hardware(group)])
         group = with_published(group, published_on(data, name))
         held = list(group["metric"])
         lead = FIRST_OF_GRAFTS if "saved file flips" in held else FIRST
@@ -65,3 +65,12 @@ def results_html(name: str) -> str:
         parts += [f'<p class="cfx-say">{about}</p>', first]
         parts += [f"<details><summary>More columns</summary>{''.join(rest)}</details>"] * bool(rest)
     return "\n".join(parts)
+
+
+def _hardware(lines: pd.DataFrame) -> str:
+    """What the lines were measured on, row by row if that differs."""
+    rows = lines.groupby("hardware", sort=False)["row"].unique()
+    if len(rows) == 1:
+        return str(rows.index[0])
+    each = (f"{hardware} for {', '.join(names)}" for hardware, names in rows.items())
+    return f"{' and '.join(each)}, whose times do not compare"
