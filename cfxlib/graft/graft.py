@@ -25,7 +25,7 @@ from cfxlib.method import Change, PositiveShare
 from cfxlib.models.classifier import Classifier
 
 VISIBLE = 2.5 / 255  # a pixel has changed when one of its channels has moved by more
-SURE = 4.0  # a margin of 55 to 1; past it, more change hardly makes a picture more convincing
+SURE = 3.6  # a margin of 37 to 1; past it, more change hardly makes a picture more convincing
 NO_FLIP = "no graft from these distractors flips the model where the photo may change"
 
 
@@ -93,14 +93,16 @@ def graft(
     stages = Stages(finder, job.photos_margins, donors, seed)
     canvas = job.canvas(stages)
     # Logits have no natural scale, so the goal is set by the margins of real photos.
+    # Between look-alikes those are slim, and a change that only equals them shows too little.
     usual = max(stages.usual_margin, -0.35 * job.margin)
-    goal = confidence * min(usual, math.sqrt(usual * SURE))
+    goal = confidence * min(1.4 * usual, math.sqrt(usual * SURE))
     goal *= 1 if stages.posed else 0.8  # a whole object convinces sooner than a hybrid does
 
     found: list[Graft] = []
     taken = torch.zeros_like(canvas.allowed)
     for _ in range(answers):
-        search = Search(canvas, job.rough_margins, goal, 0.15 * goal, 20 * taken, {(): job.margin})
+        prices = 20 * taken, stages.handicaps
+        search = Search(canvas, job.rough_margins, goal, 0.15 * goal, *prices, {(): job.margin})
         used = {1 + order.index(part.distractor) for made in found for part in made.parts}
         made = job.first_true_flip(search, stages.run(search, used))
         if found and (made.reason or any(made.image.equal(other.image) for other in found)):

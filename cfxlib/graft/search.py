@@ -23,6 +23,7 @@ class Search:
     goal: float  # the margin beyond which more is no better
     least: float  # the margin below which a flip is too frail to count
     surcharge: Tensor  # (H, W), on what earlier answers have changed
+    handicaps: dict[int, float]  # by donor, what it adds to the cost to be a weak example
     margins: dict[Pieces, float]  # at first, only that of no pieces
     costs: dict[Pieces, float] = field(default_factory=dict)
     trimmed: set[Pieces] = field(default_factory=set)
@@ -42,8 +43,9 @@ class Search:
                 area += float((opacity * sheet.paste.maximum(sheet.erase) * price).sum())
                 change = opacity * sheet.contrast
                 stray = max(stray, float((change * sheet.stray).sum() / (change.sum() + 1e-6)))
-            mixed = MIXED * max(len(layers) - 1, 0)
-            self.costs[pieces] = math.sqrt(area / seen.sum()) + stray + mixed
+            donors = MIXED * max(len(layers) - 1, 0)
+            donors += max((self.handicaps.get(sheet.donor, 0) for sheet, _ in layers), default=0)
+            self.costs[pieces] = math.sqrt(area / seen.sum()) + stray + donors
         return self.costs[pieces]
 
     def score(self, pieces: Pieces) -> float:

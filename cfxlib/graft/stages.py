@@ -48,9 +48,14 @@ class Stages:
         fitness, near = (each[: 2 * count] for each in fitness.sort(descending=True, stable=True))
         margins = margins_of(finder.images[1 + near])
         self.usual_margin = max(float(margins.abs().median()), 1e-6)
-        merit = fitness + 0.1 * (margins / self.usual_margin).clamp(max=1.5)
-        self.best = (1 + near[merit.argsort(descending=True, stable=True)]).tolist()
+        sureness = (margins / self.usual_margin).clamp(max=2.5)
+        ranked = (fitness + 0.15 * sureness).argsort(descending=True, stable=True)
+        self.best = (1 + near[ranked]).tolist()
         self.surest = (1 + near[margins.argsort(descending=True, stable=True)]).tolist()
+        # A part of a doubtful example may flip the model without showing what the class is like.
+        # Cut-outs need no such handicap, as each is shown to the model alone.
+        behind = 0.2 * (sureness[ranked[:count]].quantile(0.75) - sureness[ranked]) * self.posed
+        self.handicaps = dict(zip(self.best, behind.clamp(0, 0.3).tolist(), strict=True))
 
     def run(self, search: Search, used: set[int]) -> Iterator[None]:
         """Offer ever blunter changes, and pause whenever the best so far may be good enough."""

@@ -103,9 +103,23 @@ def test_the_search_takes_the_tiles_that_count_and_no_others():
     canvas = Canvas(torch.zeros(3, 96, 128), subject(POINTS), ones)
     sheet = canvas.plain_sheet(1, "region", torch.ones(3, 96, 128), PIXELS, ones)
     tiles = [sheet.tile(x, y, x + 32, y + 32) for y in (0, 32, 64) for x in (0, 32, 64, 96)]
-    search = Search(canvas, margins_of, 0.3, 0.05, 0 * ones, {(): -1.2})
+    search = Search(canvas, margins_of, 0.3, 0.05, 0 * ones, {}, {(): -1.2})
     search.grow(tiles)
     assert set(search.best()) == {tiles[0], tiles[11]}
+
+
+@pytest.mark.parametrize("weak", [1, 2])
+def test_of_two_like_pieces_the_weaker_examples_loses_though_a_little_smaller(weak):
+    ones = torch.ones(96, 128)
+    canvas = Canvas(torch.zeros(3, 96, 128), subject(POINTS), ones)
+    pieces = [
+        canvas.plain_sheet(donor, "region", torch.ones(3, 96, 128), PIXELS, ones).tile(*box)
+        for donor, box in [(weak, (20, 20, 60, 60)), (3 - weak, (18, 18, 62, 62))]
+    ]
+    for handicaps, winner in [({}, weak), ({weak: 0.2}, 3 - weak)]:
+        search = Search(canvas, lambda x: x[:, 0, 40, 40], 0.5, 0.1, 0 * ones, handicaps, {(): 0})
+        search.measure(*((piece,) for piece in pieces))
+        assert search.best()[0].sheet.donor == winner
 
 
 def test_an_outline_is_edgeless_only_where_the_colour_goes_on():
