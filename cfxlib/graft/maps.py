@@ -4,9 +4,11 @@ A point is the complex number x + iy, in pixels. Turning, scaling and shifting i
 `a * point + b`, and mirroring it is `point.conj()`.
 """
 
+from itertools import product
+
 import torch
 from torch import Tensor
-from torch.nn.functional import grid_sample
+from torch.nn.functional import grid_sample, pad
 
 from cfxlib.data.geometry import Box, blurred
 
@@ -55,6 +57,21 @@ def edgeless(image: Tensor, mask: Tensor, sigma: float) -> Tensor:
     sides = blurred(torch.stack([torch.cat([image * m, m[None]]) for m in (mask, 1 - mask)]), sigma)
     inside, outside = sides[:, :3] / (sides[:, 3:] + 1e-4)
     return 1 - ramp((inside - outside).square().sum(0).sqrt(), 0.15, 0.4)
+
+
+def unlikeness(first: Tensor, second: Tensor, unit: float, discount: float) -> Tensor:
+    """How much (H, W) two pictures differ, at most 1, less a share where an edge only shifted."""
+    first, second = blurred(torch.stack([first, second]), 3.5 * unit)
+    step, (height, width) = max(1, round(2 * unit)), first.shape[1:]
+    padded, starts = pad(second, [2 * step] * 4, "replicate"), range(0, 5 * step, step)
+    gaps = [
+        (first - padded[:, y : y + height, x : x + width]).square().sum(0)
+        for y, x in product(starts, starts)
+    ]
+    differs, least = gaps[len(gaps) // 2].sqrt(), torch.stack(gaps).amin(0).sqrt()
+    shifted = 1 - ramp(blurred(least > 0.27 * least.max(), 4 * unit), 0.01, 0.1)
+    differs = differs * (1 - discount * shifted)
+    return differs / differs.max().clamp(min=1e-6)
 
 
 def matted(image: Tensor, mask: Tensor, levels: int = 12) -> Tensor:

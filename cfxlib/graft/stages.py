@@ -12,7 +12,7 @@ from cfxlib.data.geometry import blurred
 from cfxlib.graft.align import Finder, Subject, likeness, match, parts_of, placement, warp
 from cfxlib.graft.blend import Canvas, Piece, Sheet
 from cfxlib.graft.cut_outs import covering, heart, purity, refocus
-from cfxlib.graft.maps import mirrored_in, pixels_of, ramp, solid
+from cfxlib.graft.maps import mirrored_in, pixels_of, ramp, solid, unlikeness
 from cfxlib.graft.search import Search
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose
@@ -69,11 +69,13 @@ class Stages:
         else:
             rivals = background(search, finder, donors[:3])
             if self.posed:
-                try_parts(search, *warped_sheets(search.canvas, finder, donors, self.seed), rivals)
+                sheets, telling, trust = warped_sheets(search.canvas, finder, donors, self.seed)
+                try_parts(search, sheets, telling, rivals)
                 search.trim()
                 if search.score(search.best()) < BLUNT:
                     yield
-                try_objects(search, {n: finder.sharp(n) for n in donors}, self.seed)
+                # The better the warps, the surer it is that a whole object changes too much.
+                try_objects(search, {n: finder.sharp(n) for n in donors}, 0.6 * trust**2, self.seed)
                 yield
             else:
                 try_cut_outs(search, finder, fresh, self.count)
@@ -109,8 +111,8 @@ def background(search: Search, finder: Finder, donors: Sequence[int]) -> list[Pi
 
 def warped_sheets(
     canvas: Canvas, finder: Finder, donors: Sequence[int], seed: int
-) -> tuple[list[Sheet], Tensor]:
-    """Each distractor in the query's pose, and a map (H, W) of where the two classes differ."""
+) -> tuple[list[Sheet], Tensor, float]:
+    """Distractors in the query's pose, a map (H, W) of where the classes differ, and its worth."""
     query, sheets, cosines, agreement = canvas.subject, [], [], 0.0
     for donor in donors:
         other = finder.sharp(donor)
@@ -122,16 +124,17 @@ def warped_sheets(
     # Where most of the warped distractors depart from the query in one way, the classes differ.
     wholes = torch.stack([canvas.blend((sheet.whole,)) for sheet in sheets])
     usual = wholes.median(0).values
-    differs = blurred(usual - canvas.image, 3.5 * canvas.unit).norm(dim=0)
-    telling = ramp(differs / differs.max().clamp(min=1e-6), 0.15, 0.7)
+    trust = min(1, 1.7 * agreement**2)  # that map is only as good as the warps
+    telling = ramp(unlikeness(usual, canvas.image, canvas.unit, trust**2), 0.15, 0.7)
     # An odd one out has the colour of its lamp, say, and not of its class.
     oddness = ((wholes - usual) * query.mask).sum((2, 3)).norm(dim=1) / (query.mask.sum() + 1)
     misfits = 15 * (fits.amax(0) - fits) + 6 * oddness[:, None, None]
-    stray = min(1, 1.7 * agreement**2) * (1 - telling)  # the map is only as good as the warps
-    return [
+    stray = trust * (1 - telling)
+    priced = [
         replace(sheet, misfit=sheet.misfit + misfit, stray=stray, trim=agreement - 0.1)
         for sheet, misfit in zip(sheets, misfits, strict=True)
-    ], telling
+    ]
+    return priced, telling, trust
 
 
 def try_parts(search: Search, sheets: list[Sheet], telling: Tensor, rivals: list[Piece]) -> None:
@@ -155,7 +158,7 @@ def try_parts(search: Search, sheets: list[Sheet], telling: Tensor, rivals: list
         weights = [piece.weight for piece in pieces[:PARTS]]
 
 
-def try_objects(search: Search, others: dict[int, Subject], seed: int) -> None:
+def try_objects(search: Search, others: dict[int, Subject], stray: float, seed: int) -> None:
     """Whole objects with no warp, in the place and about the size of the query's."""
     canvas, query = search.canvas, search.canvas.subject
     scales = {donor: match(query, other, seed).scale for donor, other in others.items()}
@@ -165,7 +168,7 @@ def try_objects(search: Search, others: dict[int, Subject], seed: int) -> None:
         # A head alone, grown to the size of a whole animal, is no object.
         growth = math.log(scales[donor] * radius / other.radius)
         misfit = 1.5 + 2 * (query.cut + other.cut) + 12 * max(growth - 0.25, 0)
-        search.consider((replace(sheet, misfit=sheet.misfit + misfit).whole,))
+        search.consider((replace(sheet, misfit=sheet.misfit + misfit, stray=stray).whole,))
 
 
 def try_cut_outs(search: Search, finder: Finder, donors: Sequence[int], count: int) -> None:

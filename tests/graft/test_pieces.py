@@ -16,7 +16,16 @@ from cfxlib.data.photos import open_photo
 from cfxlib.graft.align import Subject, match, parts_of, placement, warp
 from cfxlib.graft.blend import Canvas
 from cfxlib.graft.framing import Original
-from cfxlib.graft.maps import edgeless, lattice, matted, pixels_of, sampled, solid, without
+from cfxlib.graft.maps import (
+    edgeless,
+    lattice,
+    matted,
+    pixels_of,
+    sampled,
+    solid,
+    unlikeness,
+    without,
+)
 from cfxlib.graft.search import Search
 from cfxlib.graft.stages import share_poses
 
@@ -120,6 +129,17 @@ def test_of_two_like_pieces_the_weaker_examples_loses_though_a_little_smaller(we
         search = Search(canvas, lambda x: x[:, 0, 40, 40], 0.5, 0.1, 0 * ones, handicaps, {(): 0})
         search.measure(*((piece,) for piece in pieces))
         assert search.best()[0].sheet.donor == winner
+
+
+def test_a_new_colour_is_a_difference_and_a_shifted_edge_is_not():
+    before = torch.zeros(3, 96, 128)
+    before[:, 20:60, 15:45] = 1
+    after = before.roll(4, 2)
+    after[0, 40:60, 90:110] = 0.7
+    differs = unlikeness(after, before, unit=1, discount=1)
+    assert differs[50, 100] == pytest.approx(1, abs=0.01) and differs[:, :60].max() == 0
+    assert unlikeness(after, before, unit=1, discount=0)[:, :60].max() > 0.9
+    assert unlikeness(before, before, unit=1, discount=1).max() == 0
 
 
 def test_an_outline_is_edgeless_only_where_the_colour_goes_on():
