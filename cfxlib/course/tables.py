@@ -10,6 +10,7 @@ from cfxlib.course.chapters import course_root, results_folder
 from cfxlib.device import describe_hardware, pick_device
 from cfxlib.evaluation.metrics import METRICS
 from cfxlib.evaluation.tables import as_html, published_on, wide, with_published, write_csv
+from cfxlib.words import listed
 
 COLUMNS = ["data", "model", "row", "metric", "value", "low", "high", "n", "counted"]
 FIRST = ["flip_rate", "near_kp", "same_kp", "edits", "candidates", "judge_rate", "carried", "fid"]
@@ -72,5 +73,5 @@ def _hardware(lines: pd.DataFrame) -> str:
     rows = lines.groupby("hardware", sort=False)["row"].unique()
     if len(rows) == 1:
         return str(rows.index[0])
-    each = (f"{hardware} for {', '.join(names)}" for hardware, names in rows.items())
+    each = (f"{hardware} for {listed(names, len(names))}" for hardware, names in rows.items())
     return f"{' and '.join(each)}, whose times do not compare"

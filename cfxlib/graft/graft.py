@@ -101,8 +101,15 @@ def graft(
     found: list[Graft] = []
     taken = torch.zeros_like(canvas.allowed)
     for _ in range(answers):
-        prices = 20 * taken, stages.handicaps
-        search = Search(canvas, job.rough_margins, goal, 0.15 * goal, *prices, {(): job.margin})
+        search = Search(
+            canvas,
+            job.rough_margins,
+            goal,
+            least=0.15 * goal,
+            surcharge=20 * taken,
+            handicaps=stages.handicaps,
+            margins={(): job.margin},
+        )
         used = {1 + order.index(part.distractor) for made in found for part in made.parts}
         made = job.first_true_flip(search, stages.run(search, used))
         if found and (made.reason or any(made.image.equal(other.image) for other in found)):

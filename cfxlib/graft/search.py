@@ -43,9 +43,9 @@ class Search:
                 area += float((opacity * sheet.paste.maximum(sheet.erase) * price).sum())
                 change = opacity * sheet.contrast
                 stray = max(stray, float((change * sheet.stray).sum() / (change.sum() + 1e-6)))
-            donors = MIXED * max(len(layers) - 1, 0)
-            donors += max((self.handicaps.get(sheet.donor, 0) for sheet, _ in layers), default=0)
-            self.costs[pieces] = math.sqrt(area / seen.sum()) + stray + donors
+            mixed = MIXED * max(len(layers) - 1, 0)
+            handicap = max((self.handicaps.get(sheet.donor, 0) for sheet, _ in layers), default=0)
+            self.costs[pieces] = math.sqrt(area / seen.sum()) + stray + (mixed + handicap)
         return self.costs[pieces]
 
     def score(self, pieces: Pieces) -> float:

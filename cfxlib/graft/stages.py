@@ -89,7 +89,7 @@ class Stages:
 
 
 def share_poses(objects: Sequence[Subject], seed: int) -> bool:
-    """Whether any two of these nearly agree, as birds and dogs do and insects do not.
+    """Whether each nearly agrees with the next on average, as birds do and insects do not.
 
     Then a query that agrees with none is the odd one out, and still has a good outline.
     """
