@@ -17,7 +17,7 @@ PACKAGE = str(Path(cfxlib.__file__).parent)
 # These move their tensors to the CPU first, or run only there, so any operator will do.
 ON_THE_CPU = {"device.linear", "device.product", "search._best_pair", "target_choice.voted_target"}
 ON_THE_CPU |= {"geometry.points", "segmenter._segment", "style.overlay"}
-ON_THE_CPU |= {"parts.shared_object", "parts.shared_objectness", "stages.__init__"}
+ON_THE_CPU |= {"parts.shared_object", "parts.shared_objectness", "donors.choose_donors"}
 
 
 @pytest.fixture(scope="module")

@@ -16,10 +16,11 @@ from cfxlib.data.dataset import View
 from cfxlib.errors import CfxError
 from cfxlib.graft.align import Finder
 from cfxlib.graft.blend import Canvas, Pieces
+from cfxlib.graft.donors import Layout, choose_donors
 from cfxlib.graft.framing import Original, Window, Within, read_mask
 from cfxlib.graft.maps import matted
 from cfxlib.graft.search import Search
-from cfxlib.graft.stages import Stages
+from cfxlib.graft.stages import offer
 from cfxlib.hashing import digest
 from cfxlib.method import Change, PositiveShare
 from cfxlib.models.classifier import Classifier
@@ -90,13 +91,13 @@ def graft(
     order = sorted(range(len(distractors[:max_distractors])), key=lambda n: digest(distractors[n]))
     job = _Job(clf, [views[0], *(views[1 + n] for n in order)], order, target, within)
     finder = Finder(torch.cat([photo[None], distractors[order]]), clf.device)
-    stages = Stages(finder, job.photos_margins, donors, seed)
-    canvas = job.canvas(stages)
+    chosen = choose_donors(finder, job.photos_margins, donors, seed)
+    canvas = job.canvas(finder, chosen.layout)
     # Logits have no natural scale, so the goal is set by the margins of real photos.
     # Between look-alikes those are slim, and a change that only equals them shows too little.
-    usual = max(stages.usual_margin, -0.35 * job.margin)
+    usual = max(chosen.usual_margin, -0.35 * job.margin)
     goal = confidence * min(1.4 * usual, math.sqrt(usual * SURE))
-    goal *= 1 if stages.posed else 0.8  # a whole object convinces sooner than a hybrid does
+    goal *= 0.8 if chosen.layout == "loose" else 1  # a whole object convinces sooner than a hybrid
 
     found: list[Graft] = []
     taken = torch.zeros_like(canvas.allowed)
@@ -107,11 +108,11 @@ def graft(
             goal,
             least=0.15 * goal,
             surcharge=20 * taken,
-            handicaps=stages.handicaps,
+            handicaps=chosen.handicaps,
             margins={(): job.margin},
         )
         used = {1 + order.index(part.distractor) for made in found for part in made.parts}
-        made = job.first_true_flip(search, stages.run(search, used))
+        made = job.first_true_flip(search, offer(search, finder, chosen, donors, used, seed))
         if found and (made.reason or any(made.image.equal(other.image) for other in found)):
             break
         found.append(made)
@@ -149,16 +150,16 @@ class _Job:
             self.originals[index] = Original(whole, crop, view.image.shape[1:])
         return self.originals[index]
 
-    def canvas(self, stages: Stages) -> Canvas:
+    def canvas(self, finder: Finder, layout: Layout) -> Canvas:
         """The query and, where its object leaves the model's view, the photo's margins too."""
-        rough, registered = stages.finder.rough[0], stages.registered
+        rough, registered = finder.rough[0], layout == "registered"
         wide, view = self.original(0).widened(rough.mask * (not registered))
         self.originals[0], image = wide, rough.image
         if wide.shape != rough.mask.shape:
             image = wide.picture.clone()
             image[:, *view] = rough.image
-        subject = rough if registered else stages.finder.outlined(0, image, view)
-        if not (registered or stages.posed):  # the ground between an ant's legs can stay
+        subject = rough if registered else finder.outlined(0, image, view)
+        if layout == "loose":  # the ground between an ant's legs can stay
             subject = replace(subject, mask=matted(image, subject.mask))
         return Canvas(image, subject, wide.allowed(self.mask), view)
 

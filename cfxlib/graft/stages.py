@@ -1,7 +1,7 @@
 """What the search is offered, from the gentlest change to the bluntest."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise, product
 
@@ -11,90 +11,45 @@ from torch import Tensor
 from cfxlib.data.geometry import blurred
 from cfxlib.graft.align import Finder, Subject, likeness, match, parts_of, placement, warp
 from cfxlib.graft.blend import Canvas, Piece, Sheet
-from cfxlib.graft.cut_outs import covering, heart, purity, refocus
+from cfxlib.graft.cut_outs import covering, heart, purity
+from cfxlib.graft.donors import Donors
 from cfxlib.graft.maps import mirrored_in, pixels_of, ramp, solid, unlikeness
 from cfxlib.graft.search import Search
 
-POSED = 0.25  # the agreement above which two objects count as being in one pose
 BLUNT = 1.25  # the score above which a graft must compete with the next stage's
 PARTS = 5
 
 
-class Stages:
-    """Ranks the distractors, and offers a search what suits these pictures."""
-
-    def __init__(
-        self, finder: Finder, margins_of: Callable[[Tensor], Tensor], count: int, seed: int
-    ) -> None:
-        self.finder, self.count, self.seed = finder, count, seed
-        query, *others = finder.rough
-        fitness = torch.tensor([match(query, other, seed).agreement for other in others])
-        self.registered = finder.is_registered()
-        self.posed = bool(fitness.max() > POSED) or share_poses(others, seed)
-        if self.registered:
-            fitness = -3 * (finder.images[1:] - query.image).abs().mean((1, 2, 3))
-        elif not self.posed:
-            refocus(finder)
-            # A whole object will move, so it should be large, clean and not cut by the frame.
-            enough = 0.18 * max(query.mask.shape)
-            fitness = torch.tensor(
-                [
-                    0.05 * min(1, one.radius / enough)
-                    + 0.7 * purity(finder, n, one)
-                    - 0.1 * one.cut
-                    for n, one in enumerate(finder.rough[1:], 1)
-                ]
-            )
-        fitness, near = (each[: 2 * count] for each in fitness.sort(descending=True, stable=True))
-        margins = margins_of(finder.images[1 + near])
-        self.usual_margin = max(float(margins.abs().median()), 1e-6)
-        sureness = (margins / self.usual_margin).clamp(max=2.5)
-        ranked = (fitness + 0.15 * sureness).argsort(descending=True, stable=True)
-        self.best = (1 + near[ranked]).tolist()
-        self.surest = (1 + near[margins.argsort(descending=True, stable=True)]).tolist()
-        # A part of a doubtful example may flip the model without showing what the class is like.
-        # Cut-outs need no such handicap, as each is shown to the model alone.
-        behind = 0.2 * (sureness[ranked[:count]].quantile(0.75) - sureness[ranked]) * self.posed
-        self.handicaps = dict(zip(self.best, behind.clamp(0, 0.3).tolist(), strict=True))
-
-    def run(self, search: Search, used: set[int]) -> Iterator[None]:
-        """Offer ever blunter changes, and pause whenever the best so far may be good enough."""
-        finder = self.finder
-        fresh = [donor for donor in self.best if donor not in used] or self.best
-        donors = fresh[: self.count]
-        if self.registered:
-            for donor in donors[:2]:
-                try_regions(search, finder, donor)
+def offer(
+    search: Search, finder: Finder, donors: Donors, count: int, used: set[int], seed: int
+) -> Iterator[None]:
+    """Offer ever blunter changes, and pause whenever the best so far may be good enough."""
+    fresh = [donor for donor in donors.best if donor not in used] or donors.best
+    chosen = fresh[:count]
+    if donors.layout == "registered":
+        for donor in chosen[:2]:
+            try_regions(search, finder, donor)
+        yield
+    elif donors.layout == "posed":
+        rivals = background(search, finder, chosen[:3])
+        sheets, telling, trust = warped_sheets(search.canvas, finder, chosen, seed)
+        try_parts(search, sheets, telling, rivals)
+        search.trim()
+        if search.score(search.best()) < BLUNT:
             yield
-        else:
-            rivals = background(search, finder, donors[:3])
-            if self.posed:
-                sheets, telling, trust = warped_sheets(search.canvas, finder, donors, self.seed)
-                try_parts(search, sheets, telling, rivals)
-                search.trim()
-                if search.score(search.best()) < BLUNT:
-                    yield
-                # The better the warps, the surer it is that a whole object changes too much.
-                try_objects(search, {n: finder.sharp(n) for n in donors}, 0.6 * trust**2, self.seed)
-                yield
-            else:
-                try_cut_outs(search, finder, fresh, self.count)
-                if search.score(search.best()) < BLUNT:
-                    yield
-        # A cut-out pays for all that it erases, so a plain box would undercut it too easily.
-        misfit = 1 if self.registered else 3 if self.posed else 6
-        for donor in sorted(self.surest, key=used.__contains__)[:3]:
-            try_regions(search, finder, donor, misfit)
+        # The better the warps, the surer it is that a whole object changes too much.
+        try_objects(search, {n: finder.sharp(n) for n in chosen}, 0.6 * trust**2, seed)
+        yield
+    else:
+        background(search, finder, chosen[:3])
+        try_cut_outs(search, finder, fresh, count)
+        if search.score(search.best()) < BLUNT:
             yield
-
-
-def share_poses(objects: Sequence[Subject], seed: int) -> bool:
-    """Whether each nearly agrees with the next on average, as birds do and insects do not.
-
-    Then a query that agrees with none is the odd one out, and still has a good outline.
-    """
-    agreements = [match(one, other, seed).agreement for one, other in pairwise(objects)]
-    return sum(agreements) > 0.8 * POSED * len(agreements)
+    # A cut-out pays for all that it erases, so a plain box would undercut it too easily.
+    misfit = {"registered": 1, "posed": 3, "loose": 6}[donors.layout]
+    for donor in sorted(donors.surest, key=used.__contains__)[:3]:
+        try_regions(search, finder, donor, misfit)
+        yield
 
 
 def background(search: Search, finder: Finder, donors: Sequence[int]) -> list[Piece]:

@@ -15,6 +15,7 @@ from cfxlib import Geometry
 from cfxlib.data.photos import open_photo
 from cfxlib.graft.align import Subject, match, parts_of, placement, warp
 from cfxlib.graft.blend import Canvas
+from cfxlib.graft.donors import share_poses
 from cfxlib.graft.framing import Original
 from cfxlib.graft.maps import (
     edgeless,
@@ -27,7 +28,6 @@ from cfxlib.graft.maps import (
     without,
 )
 from cfxlib.graft.search import Search
-from cfxlib.graft.stages import share_poses
 
 PIXELS = pixels_of(torch.empty(96, 128))
 POINTS = lattice((40, 24, 88, 72), 8, 8).flatten()

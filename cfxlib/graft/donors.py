@@ -1,0 +1,74 @@
+"""What kind of pictures these are, and which distractors have most to give."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from cfxlib.graft.align import Finder, Subject, match
+from cfxlib.graft.cut_outs import purity, refocus
+
+POSED = 0.25  # the agreement above which two objects count as being in one pose
+
+# Scans and textures match as they lie, birds and dogs after a warp, and insects not at all.
+Layout = Literal["registered", "posed", "loose"]
+
+
+@dataclass(frozen=True)
+class Donors:
+    """The distractors that are worth trying, by their numbers in a `Finder`."""
+
+    layout: Layout
+    best: list[int]  # by their fit and the model's certainty together
+    surest: list[int]  # by that certainty alone
+    handicaps: dict[int, float]  # what it adds to a graft's cost to be a weak example
+    usual_margin: float  # by which the target leads in them
+
+
+def choose_donors(
+    finder: Finder, margins_of: Callable[[Tensor], Tensor], count: int, seed: int
+) -> Donors:
+    """Rank the distractors that fit best. The model sees only those, twice `count` of them."""
+    layout, fitness = _fitness(finder, seed)
+    fitness, near = (each[: 2 * count] for each in fitness.sort(descending=True, stable=True))
+    margins = margins_of(finder.images[1 + near])
+    usual = max(float(margins.abs().median()), 1e-6)
+    sureness = (margins / usual).clamp(max=2.5)
+    ranked = (fitness + 0.15 * sureness).argsort(descending=True, stable=True)
+    best = (1 + near[ranked]).tolist()
+    surest = (1 + near[margins.argsort(descending=True, stable=True)]).tolist()
+    # A part of a doubtful example may flip the model without showing what the class is like.
+    # Cut-outs need no such handicap, as each is shown to the model alone.
+    behind = (sureness[ranked[:count]].quantile(0.75) - sureness[ranked]) * (layout != "loose")
+    handicaps = dict(zip(best, (0.2 * behind).clamp(0, 0.3).tolist(), strict=True))
+    return Donors(layout, best, surest, handicaps, usual)
+
+
+def _fitness(finder: Finder, seed: int) -> tuple[Layout, Tensor]:
+    """How well each distractor suits the query. Loose objects are looked for again, in `finder`."""
+    query, *others = finder.rough
+    if finder.is_registered():
+        return "registered", -3 * (finder.images[1:] - query.image).abs().mean((1, 2, 3))
+    agreements = torch.tensor([match(query, other, seed).agreement for other in others])
+    if agreements.max() > POSED or share_poses(others, seed):
+        return "posed", agreements
+    refocus(finder)
+    # A whole object will move, so it should be large, clean and not cut by the frame.
+    enough = 0.18 * max(query.mask.shape)
+    merits = [
+        0.05 * min(1, one.radius / enough) + 0.7 * purity(finder, n, one) - 0.1 * one.cut
+        for n, one in enumerate(finder.rough[1:], 1)
+    ]
+    return "loose", torch.tensor(merits)
+
+
+def share_poses(objects: Sequence[Subject], seed: int) -> bool:
+    """Whether each nearly agrees with the next on average, as birds do and insects do not.
+
+    Then a query that agrees with none is the odd one out, and still has a good outline.
+    """
+    agreements = [match(one, other, seed).agreement for one, other in pairwise(objects)]
+    return sum(agreements) > 0.8 * POSED * len(agreements)
