@@ -234,7 +234,8 @@ say(contrast(table, "area", "my_graft", "graft"))
 # | plain regions | there is no object, as in a scan or a texture, or all else has failed |
 #
 # Last, it draws the graft from the full-size photos, and asks the model about *that* picture. If
-# the flip is lost on the way, it sharpens the graft, and failing that the search goes on.
+# the flip is lost on the way, it sharpens the graft, and failing that the search goes on. It also
+# asks about a JPEG copy, and prefers a graft that holds there.
 #
 # ### A model that cheats is shown cheating
 #

@@ -159,6 +159,11 @@ class Match:
     agreement: float  # from 0 to 1: how alike the two poses are
 
     @property
+    def worth(self) -> float:
+        """From 0 to 1: how sure it is that what differs after a warp is the class, not the pose."""
+        return min(1, 1.7 * self.agreement**2)
+
+    @property
     def scale(self) -> float:
         """How many of the distractor's pixels span what one of the query's does, pose aside."""
         weights = self.trust**2 / (self.trust**2).sum()
@@ -199,7 +204,8 @@ def warp(pairs: Match, query: Subject) -> Tensor:
     """For each pixel (H, W) of the query, the point of the distractor that belongs there.
 
     Moving least squares: each place gets the rigid move that best fits the matches near it.
-    Where those are few or poor, the common move prevails, so the warp stiffens.
+    Where those are few or poor, the common move prevails, so the warp stiffens. Where the poses
+    agree well, all places keep one scale: a short tail is not blown up to cover a long one.
     """
     reach, prior = 0.4 * query.radius, 0.005 * (query.radius / pairs.agreement) ** 2
 
@@ -210,6 +216,7 @@ def warp(pairs: Match, query: Subject) -> Tensor:
         before, after = pairs.here - here[:, None], pairs.there - there[:, None]
         turn = (weights * before.conj() * after).sum(1) + prior * pairs.turn
         turn = turn / ((weights * before.abs() ** 2).sum(1) + prior)
+        turn = turn.sgn() * turn.abs().lerp(pairs.turn.abs(), pairs.worth)
         return turn * (places - here) + there
 
     guess = pairs.turn * pairs.here + pairs.shift

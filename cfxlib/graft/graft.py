@@ -1,8 +1,10 @@
 """Graft: real parts of the target's photos, warped onto the query until the model flips."""
 
+import io
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -171,17 +173,30 @@ class _Job:
 
     def first_true_flip(self, search: Search, stages: Iterator[None]) -> Graft:
         """The search's choice must flip again as a full-size picture, or the search goes on."""
-        safe, checked = search.least / 2, []
+        safe, finished = search.least / 2, cache(partial(self.finished, search))
+        checked = []
         for _ in stages:
             search.trim()
             while search.score(best := search.best()) < math.inf:
-                checked.append(self.finished(search, best))
-                if checked[-1][1] > safe:
-                    return checked[-1][0]
-                search.least = search.margins[best] + 0.1 * search.goal
-        checked.append(self.finished(search, search.best()))
-        made, margin = max(checked, key=itemgetter(1))
+                made, margin = finished(best)
+                checked.append(best)
+                if margin <= safe:
+                    search.least = search.margins[best] + 0.1 * search.goal
+                elif best in search.frail or self.survives_jpeg(made.photo):
+                    return made
+                else:
+                    search.frail.add(best)
+        made, margin = max(map(finished, [*checked, search.best()]), key=itemgetter(1))
         return made if margin > 0 else replace(made, reason=NO_FLIP)
+
+    def survives_jpeg(self, whole: Image.Image) -> bool:
+        """Whether a copy flips too, as people will make one to forward it."""
+        query, copy = self.views[0], io.BytesIO()
+        if max(whole.size) > 8 * max(query.image.shape):  # shrinking evens JPEG's losses out
+            return True
+        whole.save(copy, "JPEG", quality=90)
+        image = query.geometry.image(Image.open(copy))
+        return bool(_margins(_logits(self.clf, image[None]), self.target) > 0)
 
     def finished(self, search: Search, pieces: Pieces) -> tuple[Graft, float]:
         """The full-size picture, with its margin in full precision."""

@@ -101,6 +101,14 @@ def tidy(mask: Tensor, share: float) -> Tensor:
     return mask & (sizes >= share * sizes.max())[blobs]
 
 
+def islands(mask: Tensor) -> list[Tensor]:
+    """The separate blobs of a boolean mask, the smallest first."""
+    from scipy.ndimage import label
+
+    blobs, count = label(mask)
+    return sorted((torch.from_numpy(blobs == 1 + n) for n in range(count)), key=torch.count_nonzero)
+
+
 def solid(mask: Tensor, radius: float) -> Tensor:
     """A soft mask with no specks, and no gaps through which an old eye or nose would show."""
     from scipy.ndimage import binary_fill_holes

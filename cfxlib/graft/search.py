@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from cfxlib.graft.blend import Canvas, Piece, Pieces, Sheet
+from cfxlib.graft.maps import islands
 
 SEAM = 30  # what a half-blended pixel costs between black and white, where a plain one costs 1
 MIXED = 0.1  # what each further sheet adds, since one cause is easier to read than two
+MOTLEY = 0.3  # what it adds to mix kinds of piece, such as a part and a background
+FRAIL = 0.5  # what it adds that a JPEG copy tips back
 DOUBT = 1.15  # what a bare flip adds to the score, against one that reaches the goal
 
 
@@ -26,6 +29,7 @@ class Search:
     handicaps: dict[int, float]  # by donor, what it adds to the cost to be a weak example
     margins: dict[Pieces, float]  # at first, only that of no pieces
     costs: dict[Pieces, float] = field(default_factory=dict)
+    frail: set[Pieces] = field(default_factory=set)
     trimmed: set[Pieces] = field(default_factory=set)
 
     def measure(self, *trials: Pieces) -> list[float]:
@@ -43,7 +47,8 @@ class Search:
                 area += float((opacity * sheet.paste.maximum(sheet.erase) * price).sum())
                 change = opacity * sheet.contrast
                 stray = max(stray, float((change * sheet.stray).sum() / (change.sum() + 1e-6)))
-            mixed = MIXED * max(len(layers) - 1, 0)
+            kinds = {sheet.kind for sheet, _ in layers}
+            mixed = MIXED * len(layers[1:]) + MOTLEY * (len(kinds) > 1)
             handicap = max((self.handicaps.get(sheet.donor, 0) for sheet, _ in layers), default=0)
             self.costs[pieces] = math.sqrt(area / seen.sum()) + stray + (mixed + handicap)
         return self.costs[pieces]
@@ -52,7 +57,8 @@ class Search:
         """Lower is better, and infinite if it does not flip."""
         if self.margins[pieces] < self.least:
             return math.inf
-        return self.cost(pieces) + DOUBT * max(1 - self.margins[pieces] / self.goal, 0) ** 2
+        doubt = DOUBT * max(1 - self.margins[pieces] / self.goal, 0) ** 2
+        return self.cost(pieces) + doubt + FRAIL * (pieces in self.frail)
 
     def best(self) -> Pieces:
         """The flip with the best score, or failing that what came nearest."""
@@ -111,7 +117,7 @@ class Search:
         return [piece]
 
     def trim(self) -> None:
-        """Drop the best set's needless pieces, then the places where it changes least."""
+        """Drop the best set's needless pieces, the places where it changes least, and islands."""
         if self.best() in self.trimmed or self.score(self.best()) == math.inf:
             return
         for piece in self.best()[:-1]:
@@ -122,4 +128,6 @@ class Search:
             [margin] = self.measure(self.canvas.tightened(best, share))
             if margin < 0.6 * min(self.goal, self.margins[best]):
                 break
+        for island in islands(self.canvas.cover(self.best()) > 0)[-4:-1]:
+            self.consider(tuple(Piece(one.sheet, one.weight * ~island) for one in self.best()))
         self.trimmed.add(self.best())

@@ -31,13 +31,17 @@ def offer(
             try_regions(search, finder, donor)
         yield
     elif donors.layout == "posed":
-        rivals = background(search, finder, chosen[:3])
-        sheets, telling, trust = warped_sheets(search.canvas, finder, chosen, seed)
-        try_parts(search, sheets, telling, rivals)
-        search.trim()
-        if search.score(search.best()) < BLUNT:
-            yield
+        rivals, trust = background(search, finder, chosen[:3]), 0.0
         # The better the warps, the surer it is that a whole object changes too much.
+        # Then the spare distractors' parts are tried first, and an object is dearer.
+        for some in filter(None, (chosen, fresh[count:])):
+            sheets, telling, worth = warped_sheets(search.canvas, finder, some, seed)
+            try_parts(search, sheets, telling, rivals)
+            search.trim()
+            if search.score(search.best()) < BLUNT:
+                yield
+            if (trust := max(trust, worth)) < 0.5:
+                break
         try_objects(search, {n: finder.sharp(n) for n in chosen}, 0.6 * trust**2, seed)
         yield
     else:
@@ -59,7 +63,7 @@ def background(search: Search, finder: Finder, donors: Sequence[int]) -> list[Pi
     for donor in donors:
         points = mirrored_in(blurred(finder.sharp(donor).mask, 3 * canvas.unit) > 0.02)
         sheet = canvas.plain_sheet(donor, "background", finder.images[donor], points, outside)
-        sheets.append(replace(sheet, stray=0.25))
+        sheets.append(replace(sheet, misfit=3, stray=0.25))
     swaying = list(filter(search.sways, sheets))  # one alone may do so by chance
     return search.spot(swaying[0]) if 2 * len(swaying) > len(sheets) else []
 
@@ -68,28 +72,27 @@ def warped_sheets(
     canvas: Canvas, finder: Finder, donors: Sequence[int], seed: int
 ) -> tuple[list[Sheet], Tensor, float]:
     """Distractors in the query's pose, a map (H, W) of where the classes differ, and its worth."""
-    query, sheets, cosines, agreement = canvas.subject, [], [], 0.0
+    query, sheets, cosines, agreement, worth = canvas.subject, [], [], 0.0, 0.0
     for donor in donors:
         other = finder.sharp(donor)
         pairs = match(query, other, seed)
         sheets.append(canvas.object_sheet(donor, "part", other, warp(pairs, query)))
         cosines.append(likeness(query, other, sheets[-1].points))
-        agreement = max(agreement, pairs.agreement)
+        agreement, worth = max(agreement, pairs.agreement), max(worth, pairs.worth)
     fits = query.spread(torch.stack(cosines, 1))  # (donors, H, W)
     # Where most of the warped distractors depart from the query in one way, the classes differ.
     wholes = torch.stack([canvas.blend((sheet.whole,)) for sheet in sheets])
     usual = wholes.median(0).values
-    trust = min(1, 1.7 * agreement**2)  # that map is only as good as the warps
-    telling = ramp(unlikeness(usual, canvas.image, canvas.unit, trust**2), 0.15, 0.7)
+    telling = ramp(unlikeness(usual, canvas.image, canvas.unit, worth**2), 0.15, 0.7)
     # An odd one out has the colour of its lamp, say, and not of its class.
     oddness = ((wholes - usual) * query.mask).sum((2, 3)).norm(dim=1) / (query.mask.sum() + 1)
     misfits = 15 * (fits.amax(0) - fits) + 6 * oddness[:, None, None]
-    stray = trust * (1 - telling)
+    stray = worth * (1 - telling)
     priced = [
         replace(sheet, misfit=sheet.misfit + misfit, stray=stray, trim=agreement - 0.1)
         for sheet, misfit in zip(sheets, misfits, strict=True)
     ]
-    return priced, telling, trust
+    return priced, telling, worth
 
 
 def try_parts(search: Search, sheets: list[Sheet], telling: Tensor, rivals: list[Piece]) -> None:
@@ -107,7 +110,9 @@ def try_parts(search: Search, sheets: list[Sheet], telling: Tensor, rivals: list
     weights = [marks, *faces, *(parts_of(query, PARTS) * (1 - faces[0]))]
     for sheet in sorted(sheets, key=promise.__getitem__, reverse=True)[:3]:
         pieces = [Piece(sheet, weight) for weight in weights]
-        search.grow([*rivals, *pieces])
+        search.grow(pieces)
+        if rivals and search.could_win((*rivals, pieces[0])):
+            search.grow([*rivals, *pieces])
         # Parts that did little from one distractor are not worth a forward pass from the next.
         pieces.sort(key=lambda piece: -search.margins.get((piece,), before))
         weights = [piece.weight for piece in pieces[:PARTS]]

@@ -1,5 +1,6 @@
 """The whole method, checked with the user's own code on what it returns."""
 
+import io
 import json
 from dataclasses import replace
 
@@ -205,6 +206,23 @@ def test_a_model_that_cannot_run_in_half_precision_is_run_in_full():
 
     made = run(score, [noise(0), noise(1, spot=(80, 20, 96, 36))], cfxlib.Geometry((32, 32)))
     assert bright(made.image[None]) > 0
+
+
+@pytest.mark.parametrize("has_a_sturdy_way", [True, False])
+def test_a_flip_that_jpeg_undoes_is_taken_only_for_want_of_another(monkeypatch, has_a_sturdy_way):
+    def score(images):  # JPEG keeps colour at half the resolution, so it greys these stripes out
+        stripes = ((images[:, 0] - images[:, 2]).diff().abs() - 1).clamp(min=0).mean((1, 2))
+        return (300 * stripes - 0.5).maximum(bright(images) / 2).clamp(max=2)
+
+    monkeypatch.setattr("cfxlib.graft.align.Finder.is_registered", lambda _: True)
+    striped = np.array(noise(1, (96, 96)))
+    striped[4:20, 4:20:2], striped[4:20, 5:20:2] = (255, 0, 0), (0, 0, 255)
+    donors = [Image.fromarray(striped), noise(2, (96, 96), spot=(50, 50, 90, 90))]
+    geometry, copy = cfxlib.Geometry((96, 96)), io.BytesIO()
+    made = run(score, [noise(0, (96, 96)), *donors[: 1 + has_a_sturdy_way]], geometry)
+    made.photo.save(copy, "JPEG", quality=90)
+    assert made.reason is None and score(made.image[None]) > 0
+    assert (score(geometry.image(Image.open(copy))[None]) > 0) == has_a_sturdy_way
 
 
 def test_a_graft_has_detail_that_the_model_cannot_see():

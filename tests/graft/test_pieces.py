@@ -14,7 +14,7 @@ from torchvision.transforms.functional import to_tensor
 from cfxlib import Geometry
 from cfxlib.data.photos import open_photo
 from cfxlib.graft.align import Subject, match, parts_of, placement, warp
-from cfxlib.graft.blend import Canvas
+from cfxlib.graft.blend import Canvas, Piece
 from cfxlib.graft.donors import share_poses
 from cfxlib.graft.framing import Original
 from cfxlib.graft.maps import (
@@ -80,6 +80,14 @@ def test_the_warp_follows_a_bend_that_no_rigid_move_can():
     assert warp_error(lambda z: z + 6j * ((z.real - 64) / 20) ** 2) < 2
 
 
+def test_a_short_tail_is_not_blown_up_to_cover_a_long_one():
+    body, tail = POINTS[:56] - 30, torch.arange(8.0) * 6 + 6
+    query, donor = (subject(torch.cat([body, 55 + 45j + size * tail])) for size in (1, 0.6))
+    found = warp(match(query, donor, seed=0), query)
+    # Across the tail, the donor is read at the body's scale, and not at 0.6 of it.
+    assert (found[50, 85] - found[40, 85]).abs() / 10 == pytest.approx(1, abs=0.1)
+
+
 def test_a_placed_object_has_the_size_and_the_place_asked_for():
     query, donor = subject(POINTS), subject(POINTS + 20)
     points = placement(query, donor, torch.tensor(30 + 40j), 15)
@@ -115,6 +123,18 @@ def test_the_search_takes_the_tiles_that_count_and_no_others():
     search = Search(canvas, margins_of, 0.3, 0.05, 0 * ones, {}, {(): -1.2})
     search.grow(tiles)
     assert set(search.best()) == {tiles[0], tiles[11]}
+
+
+def test_an_island_that_does_nothing_is_trimmed_away():
+    ones = torch.ones(96, 128)
+    canvas = Canvas(torch.zeros(3, 96, 128), subject(POINTS), ones)
+    sheet = canvas.plain_sheet(1, "part", torch.ones(3, 96, 128), PIXELS, ones)
+    both = Piece(sheet, sheet.tile(20, 20, 60, 60).weight + sheet.tile(85, 50, 115, 80).weight)
+    search = Search(canvas, lambda x: x[:, 0, 40, 40], 0.5, 0.1, 0 * ones, {}, {(): 0})
+    search.measure((both,))
+    search.trim()
+    picture = canvas.blend(search.best())
+    assert picture[0, 40, 40] == 1 and not picture[:, :, 75:].any()
 
 
 @pytest.mark.parametrize("weak", [1, 2])
