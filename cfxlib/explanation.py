@@ -16,7 +16,7 @@ from torch import Tensor
 from cfxlib.concepts.tracing import trace_concepts
 from cfxlib.data.dataset import View
 from cfxlib.files import atomic, jsonable, refuse_to_overwrite
-from cfxlib.graft.graft import VISIBLE, Graft
+from cfxlib.graft.result import VISIBLE, Graft
 from cfxlib.method_names import FILES
 from cfxlib.models.classifier import Classifier
 from cfxlib.plots.diffusion import painting_figure

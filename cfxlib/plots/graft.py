@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cfxlib.data.geometry import blurred
-from cfxlib.graft.graft import Graft
 from cfxlib.graft.maps import lattice
+from cfxlib.graft.result import Graft
 from cfxlib.plots.style import SOURCE, TARGET, data_url, picture, styled, styled_figure
 from cfxlib.words import short
 
