@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from PIL import Image
 from torch import Tensor
 
 from cfxlib.graft.framing import Original, Window
@@ -41,6 +42,7 @@ class Part:
 class Graft(Change):
     """A graft, with its parts in the order in which they were added."""
 
+    photo: Image.Image
     parts: list[Part]
     area: float  #: The share of the model's view that visibly changed.
     original: Original  #: The photo before, and the box of it in which the graft was sought.
