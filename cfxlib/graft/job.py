@@ -4,7 +4,6 @@ import io
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
 from operator import itemgetter
 
 import torch
@@ -76,20 +75,25 @@ class Job:
 
     def first_true_flip(self, search: Search, stages: Iterator[None]) -> Graft:
         """The search's choice must flip again as a full-size picture, or the search goes on."""
-        safe, finished = search.least / 2, cache(partial(self.finished, search))
-        checked = []
+        safe = search.least / 2
+        checked: dict[Pieces, tuple[Graft, float]] = {}
+
+        def check(pieces: Pieces) -> tuple[Graft, float]:
+            if pieces not in checked:
+                checked[pieces] = self.finished(search, pieces)
+            return checked[pieces]
+
         for _ in stages:
             search.trim()
             while search.score(best := search.best()) < math.inf:
-                made, margin = finished(best)
-                checked.append(best)
+                made, margin = check(best)
                 if margin <= safe:
                     search.least = search.margins[best] + 0.1 * search.goal
                 elif best in search.frail or self.survives_jpeg(made.photo):
                     return made
                 else:
                     search.frail.add(best)
-        made, margin = max(map(finished, [*checked, search.best()]), key=itemgetter(1))
+        made, margin = max(map(check, [*checked, search.best()]), key=itemgetter(1))
         return made if margin > 0 else replace(made, reason=NO_FLIP)
 
     def survives_jpeg(self, whole: Image.Image) -> bool:
