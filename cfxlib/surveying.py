@@ -18,8 +18,8 @@ from cfxlib.data.dataset import Sample
 from cfxlib.data.geometry import resized, square_at
 from cfxlib.errors import CfxError
 from cfxlib.explanation import Explanation
-from cfxlib.graft.align import Finder
 from cfxlib.graft.maps import bounds, pixels_of
+from cfxlib.graft.subjects import Finder
 from cfxlib.methods import resolve
 from cfxlib.models.classifier import Classifier
 from cfxlib.models.parts import SIDE

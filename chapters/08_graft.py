@@ -44,6 +44,7 @@ from cfxlib.course.tables import stored
 from cfxlib.data.tags import tagged_pair
 from cfxlib.graft import align
 from cfxlib.graft.maps import pixels_of, ramp, sampled, without
+from cfxlib.graft.subjects import Finder, parts_of
 from cfxlib.plots.graft import graft_slider
 from cfxlib.plots.style import overlay, sheet
 
@@ -72,7 +73,7 @@ HTML(graft_slider(result.details, clf.classes))
 
 # %%
 views = [sample.view(clf.geometry) for sample in (asked.sample, *asked.distractors(20))]
-finder = align.Finder(torch.stack([view.image for view in views]), clf.device)
+finder = Finder(torch.stack([view.image for view in views]), clf.device)
 query, donor = finder.sharp(0), finder.sharp(1 + result.details.parts[0].distractor)
 
 # %% [markdown]
@@ -162,7 +163,7 @@ def blend(photo, whole, parts):
     return photo.lerp(whole, ramp(sum(parts), 0.15, 0.85))
 
 
-whole, parts = laid_over(query, donor), align.parts_of(query, 6)
+whole, parts = laid_over(query, donor), parts_of(query, 6)
 
 # %% tags=["hide-input"]
 steps = {
@@ -190,10 +191,10 @@ def margins(clf, pictures, target):
 
 
 def my_graft(clf, photo, distractors, target, *, lead):
-    finder = align.Finder(torch.cat([photo[None], distractors]), clf.device)
+    finder = Finder(torch.cat([photo[None], distractors]), clf.device)
     alike = [len(matches(finder.rough[0], other)[0]) for other in finder.rough[1:]]
     query, donor = finder.sharp(0), finder.sharp(1 + alike.index(max(alike)))
-    whole, left, chosen = laid_over(query, donor), list(align.parts_of(query, 6)), []
+    whole, left, chosen = laid_over(query, donor), list(parts_of(query, 6)), []
     while left:
         scores = margins(clf, [blend(photo, whole, [*chosen, part]) for part in left], target)
         chosen.append(left.pop(scores.argmax()))

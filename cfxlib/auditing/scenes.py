@@ -9,8 +9,8 @@ from torch.nn.functional import max_pool2d, pad
 from cfxlib.data.dataset import Sample
 from cfxlib.data.geometry import blurred, resized
 from cfxlib.device import linear
-from cfxlib.graft.align import Finder
 from cfxlib.graft.maps import ramp, without
+from cfxlib.graft.subjects import Finder
 from cfxlib.models.classifier import Classifier
 from cfxlib.models.parts import SIDE
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from cfxlib.data.geometry import blurred
 from cfxlib.data.photos import open_photo
-from cfxlib.graft.align import Subject
 from cfxlib.graft.framing import Original, Window
 from cfxlib.graft.maps import (
     bounds,
@@ -25,6 +24,7 @@ from cfxlib.graft.maps import (
     stride,
     without,
 )
+from cfxlib.graft.subjects import Subject
 
 LONGEST = 1280  # pixels along a graft, beyond which it is enlarged and not sampled
 
@@ -41,12 +41,19 @@ class Sheet:
     erase: Tensor  # how much of the query's object gives way to the filled background first
     contrast: Tensor  # how much the query would change
     misfit: Tensor | float  # how badly it fits: a pixel costs 1 + misfit
+    firmness: Tensor | float = 1.0  # how much sooner a piece turns opaque here than elsewhere
     trim: float = 0.0  # how far it may be trimmed; a loose fit would show its new edges
     stray: Tensor | float = 0.0  # how sure it is that the two classes look alike there
+    face: Tensor | float = 0.0  # its sum is what it costs to cover just half of the query's face
 
     @cached_property
     def whole(self) -> "Piece":
         return Piece(self, torch.ones_like(self.paste))
+
+    def halving(self, opacity: Tensor) -> float:
+        """What it costs to leave an old eye beside a new one: nothing for all or none of a face."""
+        new, old = (float((share * self.face).sum()) for share in (opacity, 1 - opacity))
+        return 4 * new * old / (new + old + 1e-9)
 
     def tile(self, left: float, top: float, right: float, bottom: float) -> "Piece":
         """A soft rectangle. Tiles side by side sum to 1."""
@@ -108,10 +115,10 @@ class Canvas:
 
     def object_sheet(self, donor: int, kind: str, other: Subject, points: Tensor) -> Sheet:
         """A distractor's object in place of the query's, of which no rim or beak is left over."""
-        mask, cover = self.subject.mask, sampled(other.mask[None], points)[0]
+        mask, cover = self.subject.mask, sampled(other.matte[None], points)[0]
         # Where the distractor's frame cuts its object off, a part fades into the query's object.
         seen = inset(points, frame(other.mask), 0.15 * other.radius)
-        paste = ramp(blurred(cover, 0.6 * self.unit), 0.35, 0.95)
+        paste = ramp(blurred(cover, 0.6 * self.unit), 0.3, 0.9)
         erase = ramp(blurred(mask, 1.5 * self.unit), 0.03, 0.2) * (seen if kind == "part" else 1)
         erase = erase * ramp(blurred(1 - paste * seen, self.unit), 0.01, 0.1)
         if kind == "part":  # a wide hole cannot be filled well, so there the query's object stays
@@ -129,7 +136,10 @@ class Canvas:
         change = self.image.lerp(self.backdrop, erase).lerp(colours, paste) - self.image
         misfit = 16 * (1 - seen) * seen * cover * (1 - mask)  # a stump, in the open
         misfit += 4 * (cover - mask).abs() if kind == "part" else 1.5 * mask * (1 - cover * seen)
-        return Sheet(donor, kind, points, colours, paste, erase, change.abs().mean(0), misfit)
+        # One coat may fade into the other, but a half-faded outline would be a ghost.
+        firmness = 3 - 2 * ramp(blurred(mask * cover, 2 * self.unit), 0.5, 0.95)
+        contrast = change.abs().mean(0)
+        return Sheet(donor, kind, points, colours, paste, erase, contrast, misfit, firmness)
 
     def plain_sheet(
         self, donor: int, kind: str, image: Tensor, points: Tensor, paste: Tensor
@@ -149,7 +159,10 @@ class Canvas:
         weights: dict[Sheet, Tensor] = {}
         for piece in pieces:
             weights[piece.sheet] = piece.weight + weights.get(piece.sheet, 0)
-        return [(sheet, ramp(each, 0.15, 0.85) * self.allowed) for sheet, each in weights.items()]
+        return [
+            (sheet, (sheet.firmness * ramp(each, 0.15, 0.85)).clamp(max=1) * self.allowed)
+            for sheet, each in weights.items()
+        ]
 
     def cover(self, pieces: Pieces) -> Tensor:
         """How much (H, W) of each pixel the pieces replace."""

@@ -10,8 +10,8 @@ from torch.nn.functional import conv2d, normalize
 
 from cfxlib.data.geometry import blurred, resized
 from cfxlib.device import linear
-from cfxlib.graft.align import Finder, Subject
 from cfxlib.graft.maps import frame, inset, lattice, pixels_of, ramp, sampled
+from cfxlib.graft.subjects import Finder, Subject
 from cfxlib.models.parts import grown_from
 
 CELLS = 24  # places along a side at which an object is tried

@@ -8,8 +8,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from cfxlib.graft.align import Finder, Subject, match
+from cfxlib.graft.align import match
 from cfxlib.graft.cut_outs import purity, refocus
+from cfxlib.graft.subjects import Finder, Subject
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose
 

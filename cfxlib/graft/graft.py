@@ -9,13 +9,13 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from cfxlib.data.dataset import View
-from cfxlib.graft.align import Finder
 from cfxlib.graft.donors import choose_donors
 from cfxlib.graft.framing import Within
 from cfxlib.graft.job import Job
 from cfxlib.graft.result import Graft
 from cfxlib.graft.search import Search
 from cfxlib.graft.stages import offer
+from cfxlib.graft.subjects import Finder
 from cfxlib.hashing import digest
 from cfxlib.method import PositiveShare
 from cfxlib.models.classifier import Classifier

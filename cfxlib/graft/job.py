@@ -13,13 +13,13 @@ from torch import Tensor
 from cfxlib.cache import cached_images
 from cfxlib.data.dataset import View
 from cfxlib.errors import CfxError
-from cfxlib.graft.align import Finder
 from cfxlib.graft.blend import Canvas, Pieces
 from cfxlib.graft.donors import Layout
 from cfxlib.graft.framing import Original, Within, read_mask
 from cfxlib.graft.maps import matted
 from cfxlib.graft.result import VISIBLE, Graft, Part
 from cfxlib.graft.search import Search
+from cfxlib.graft.subjects import Finder
 from cfxlib.models.classifier import Classifier
 
 NO_FLIP = "no graft from these distractors flips the model where the photo may change"
@@ -62,7 +62,8 @@ class Job:
         if wide.shape != rough.mask.shape:
             image = wide.picture.clone()
             image[:, *view] = rough.image
-        subject = rough if registered else finder.outlined(0, image, view)
+        core = finder.core() if layout == "posed" else 0
+        subject = rough if registered else finder.outlined(0, image, view, core)
         if layout == "loose":  # the ground between an ant's legs can stay
             subject = replace(subject, mask=matted(image, subject.mask))
         return Canvas(image, subject, wide.allowed(self.mask), view)

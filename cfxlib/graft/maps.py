@@ -92,6 +92,27 @@ def matted(image: Tensor, mask: Tensor, levels: int = 12) -> Tensor:
     return kept
 
 
+def defringed(image: Tensor, mask: Tensor) -> Tensor:
+    """A mask without those pixels of its rim that have the colour of what is just outside."""
+    unit = max(mask.shape) / 224
+    depth = blurred(mask, 1.5 * unit)
+    near = (blurred(_weighted(image, side), 3 * unit) for side in (depth > 0.9, depth < 0.1))
+    (inside, thickness), (outside, _) = ((sums[:3] / (sums[3] + 1e-6), sums[3]) for sums in near)
+    # Each colour is placed on the line from outside to inside. One far off it, a beak's, stays.
+    span, offset = (inside - outside).norm(dim=0) + 1e-6, image - outside
+    along = (offset * (inside - outside)).sum(0) / span
+    aside = (offset.square().sum(0) - along**2).clamp(min=0).sqrt()
+    own = ramp((along.clamp(min=0) + aside) / span, 0.2, 0.7)
+    # A thin part is all rim, and is left alone.
+    can_tell = ramp(span, 0.2, 0.45) * ramp(thickness, 0.08, 0.2) * (1 - ramp(depth, 0.9, 0.99))
+    return mask * (1 - can_tell * (1 - own))
+
+
+def _weighted(image: Tensor, known: Tensor) -> Tensor:
+    """(4, H, W): the known colours and their weight. Once blurred, their ratio is a local mean."""
+    return torch.cat([image * known, known[None]])
+
+
 def tidy(mask: Tensor, share: float) -> Tensor:
     """A boolean mask without the specks that are less than this share of its largest blob."""
     from scipy.ndimage import label
@@ -146,7 +167,7 @@ def without(image: Tensor, mask: Tensor) -> Tensor:
     known = blurred(mask, 1.5 * unit) < 0.05
     if not known.any():
         return image
-    weighted = torch.cat([image * known, known[None]])
+    weighted = _weighted(image, known)
     smooth = weighted[:3].sum((1, 2), keepdim=True) / known.sum()
     for sigma in (40, 12, 3):  # each scale fills in as far as it can reach
         total = blurred(weighted, sigma * unit)

@@ -39,7 +39,7 @@ class Search:
         return [self.margins[pieces] for pieces in trials]
 
     def cost(self, pieces: Pieces) -> float:
-        """The root of the area, dearer for poor fits and seams, plus the share of stray change."""
+        """The root of the area, dearer for poor fits and seams, plus stray change and cut faces."""
         if pieces not in self.costs:
             area, stray, layers, seen = 0.0, 0.0, self.canvas.layers(pieces), self.canvas.in_view
             for sheet, opacity in layers:
@@ -47,6 +47,7 @@ class Search:
                 area += float((opacity * sheet.paste.maximum(sheet.erase) * price).sum())
                 change = opacity * sheet.contrast
                 stray = max(stray, float((change * sheet.stray).sum() / (change.sum() + 1e-6)))
+            stray += sum(sheet.halving(opacity) for sheet, opacity in layers)
             kinds = {sheet.kind for sheet, _ in layers}
             mixed = MIXED * len(layers[1:]) + MOTLEY * (len(kinds) > 1)
             handicap = max((self.handicaps.get(sheet.donor, 0) for sheet, _ in layers), default=0)

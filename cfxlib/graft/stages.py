@@ -2,22 +2,35 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise, product
 
 import torch
 from torch import Tensor
 
 from cfxlib.data.geometry import blurred
-from cfxlib.graft.align import Finder, Subject, likeness, match, parts_of, placement, warp
+from cfxlib.graft.align import likeness, match, placement, warp
 from cfxlib.graft.blend import Canvas, Piece, Sheet
 from cfxlib.graft.cut_outs import covering, heart, purity
 from cfxlib.graft.donors import Donors
 from cfxlib.graft.maps import mirrored_in, pixels_of, ramp, solid, unlikeness
 from cfxlib.graft.search import Search
+from cfxlib.graft.subjects import Finder, Subject, parts_of
 
 BLUNT = 1.25  # the score above which a graft must compete with the next stage's
 PARTS = 5
+HALF_FACE = 0.3  # what it adds to change half a face, where the warps are not to be trusted
+PLAIN = 3  # the misfit of a piece that follows no object, where there is one to follow
+
+
+@dataclass(frozen=True)
+class Warped:
+    """Distractors in the query's pose, and what they say of it together."""
+
+    sheets: list[Sheet]
+    telling: Tensor  # (H, W): where the classes differ
+    worth: float  # from 0 to 1: how far that can be believed
+    from_face: Tensor  # (H, W), in radii of the query's object
 
 
 def offer(
@@ -35,12 +48,12 @@ def offer(
         # The better the warps, the surer it is that a whole object changes too much.
         # Then the spare distractors' parts are tried first, and an object is dearer.
         for some in filter(None, (chosen, fresh[count:])):
-            sheets, telling, worth = warped_sheets(search.canvas, finder, some, seed)
-            try_parts(search, sheets, telling, rivals)
+            warped = warp_all(search.canvas, {n: finder.sharp(n) for n in some}, seed)
+            try_parts(search, warped, rivals)
             search.trim()
             if search.score(search.best()) < BLUNT:
                 yield
-            if (trust := max(trust, worth)) < 0.5:
+            if (trust := max(trust, warped.worth)) < 0.5:
                 break
         try_objects(search, {n: finder.sharp(n) for n in chosen}, 0.6 * trust**2, seed)
         yield
@@ -50,7 +63,7 @@ def offer(
         if search.score(search.best()) < BLUNT:
             yield
     # A cut-out pays for all that it erases, so a plain box would undercut it too easily.
-    misfit = {"registered": 1, "posed": 3, "loose": 6}[donors.layout]
+    misfit = {"registered": 1, "posed": PLAIN, "loose": 6}[donors.layout]
     for donor in sorted(donors.surest, key=used.__contains__)[:3]:
         try_regions(search, finder, donor, misfit)
         yield
@@ -63,50 +76,49 @@ def background(search: Search, finder: Finder, donors: Sequence[int]) -> list[Pi
     for donor in donors:
         points = mirrored_in(blurred(finder.sharp(donor).mask, 3 * canvas.unit) > 0.02)
         sheet = canvas.plain_sheet(donor, "background", finder.images[donor], points, outside)
-        sheets.append(replace(sheet, misfit=3, stray=0.25))
+        sheets.append(replace(sheet, misfit=PLAIN, stray=0.25))
     swaying = list(filter(search.sways, sheets))  # one alone may do so by chance
     return search.spot(swaying[0]) if 2 * len(swaying) > len(sheets) else []
 
 
-def warped_sheets(
-    canvas: Canvas, finder: Finder, donors: Sequence[int], seed: int
-) -> tuple[list[Sheet], Tensor, float]:
-    """Distractors in the query's pose, a map (H, W) of where the classes differ, and its worth."""
-    query, sheets, cosines, agreement, worth = canvas.subject, [], [], 0.0, 0.0
-    for donor in donors:
-        other = finder.sharp(donor)
-        pairs = match(query, other, seed)
-        sheets.append(canvas.object_sheet(donor, "part", other, warp(pairs, query)))
+def warp_all(canvas: Canvas, others: dict[int, Subject], seed: int) -> Warped:
+    """A sheet for each distractor, priced by how it fits beside the rest."""
+    query, sheets, cosines, matches = canvas.subject, [], [], []
+    for donor, other in others.items():
+        matches.append(match(query, other, seed))
+        sheets.append(canvas.object_sheet(donor, "part", other, warp(matches[-1], query)))
         cosines.append(likeness(query, other, sheets[-1].points))
-        agreement, worth = max(agreement, pairs.agreement), max(worth, pairs.worth)
+    best = max(matches, key=lambda pairs: pairs.agreement)
     fits = query.spread(torch.stack(cosines, 1))  # (donors, H, W)
     # Where most of the warped distractors depart from the query in one way, the classes differ.
     wholes = torch.stack([canvas.blend((sheet.whole,)) for sheet in sheets])
     usual = wholes.median(0).values
-    telling = ramp(unlikeness(usual, canvas.image, canvas.unit, worth**2), 0.15, 0.7)
+    telling = ramp(unlikeness(usual, canvas.image, canvas.unit, best.worth**2), 0.15, 0.7)
     # An odd one out has the colour of its lamp, say, and not of its class.
     oddness = ((wholes - usual) * query.mask).sum((2, 3)).norm(dim=1) / (query.mask.sum() + 1)
     misfits = 15 * (fits.amax(0) - fits) + 6 * oddness[:, None, None]
-    stray = worth * (1 - telling)
+    from_face = (pixels_of(query.mask) - query.focus(others.values())).abs() / query.radius
+    face = query.mask * (from_face < 0.45)
+    face *= HALF_FACE * (1 - best.worth) / (face.sum() + 1e-9)
+    stray, trim = best.worth * (1 - telling), best.agreement - 0.1
     priced = [
-        replace(sheet, misfit=sheet.misfit + misfit, stray=stray, trim=agreement - 0.1)
+        replace(sheet, misfit=sheet.misfit + misfit, stray=stray, trim=trim, face=face)
         for sheet, misfit in zip(sheets, misfits, strict=True)
     ]
-    return priced, telling, worth
+    return Warped(priced, telling, best.worth, from_face)
 
 
-def try_parts(search: Search, sheets: list[Sheet], telling: Tensor, rivals: list[Piece]) -> None:
+def try_parts(search: Search, warped: Warped, rivals: list[Piece]) -> None:
     """Parts of one warped distractor at a time, so that they make one animal."""
-    query = search.canvas.subject
-    marks = solid(telling > 0.35, query.radius)
+    query, sheets = search.canvas.subject, warped.sheets
+    marks = solid(warped.telling > 0.35, query.radius)
     search.consider(*((Piece(sheet, marks),) for sheet in sheets))
     before, *after = search.measure((), *((sheet.whole,) for sheet in sheets))
     promise = {
         sheet: (min(margin, 1.5 * search.goal) - before) / search.cost((sheet.whole,))
         for sheet, margin in zip(sheets, after, strict=True)
     }
-    from_face = (pixels_of(query.mask) - query.focus).abs() / query.radius
-    faces = [1 - ramp(from_face, size - 0.2, size + 0.2) for size in (0.5, 0.75, 1.05)]
+    faces = [1 - ramp(warped.from_face, size - 0.2, size + 0.2) for size in (0.5, 0.75, 1.05)]
     weights = [marks, *faces, *(parts_of(query, PARTS) * (1 - faces[0]))]
     for sheet in sorted(sheets, key=promise.__getitem__, reverse=True)[:3]:
         pieces = [Piece(sheet, weight) for weight in weights]

@@ -214,7 +214,7 @@ def test_a_flip_that_jpeg_undoes_is_taken_only_for_want_of_another(monkeypatch, 
         stripes = ((images[:, 0] - images[:, 2]).diff().abs() - 1).clamp(min=0).mean((1, 2))
         return (300 * stripes - 0.5).maximum(bright(images) / 2).clamp(max=2)
 
-    monkeypatch.setattr("cfxlib.graft.align.Finder.is_registered", lambda _: True)
+    monkeypatch.setattr("cfxlib.graft.subjects.Finder.is_registered", lambda _: True)
     striped = np.array(noise(1, (96, 96)))
     striped[4:20, 4:20:2], striped[4:20, 5:20:2] = (255, 0, 0), (0, 0, 255)
     donors = [Image.fromarray(striped), noise(2, (96, 96), spot=(50, 50, 90, 90))]

@@ -13,11 +13,12 @@ from torchvision.transforms.functional import to_tensor
 
 from cfxlib import Geometry
 from cfxlib.data.photos import open_photo
-from cfxlib.graft.align import Subject, match, parts_of, placement, warp
+from cfxlib.graft.align import match, placement, warp
 from cfxlib.graft.blend import Canvas, Piece
 from cfxlib.graft.donors import share_poses
 from cfxlib.graft.framing import Original
 from cfxlib.graft.maps import (
+    defringed,
     edgeless,
     lattice,
     matted,
@@ -28,6 +29,7 @@ from cfxlib.graft.maps import (
     without,
 )
 from cfxlib.graft.search import Search
+from cfxlib.graft.subjects import Subject, parts_of
 
 PIXELS = pixels_of(torch.empty(96, 128))
 POINTS = lattice((40, 24, 88, 72), 8, 8).flatten()
@@ -94,6 +96,21 @@ def test_a_placed_object_has_the_size_and_the_place_asked_for():
     placed = sampled(donor.mask[None], points)[0]
     assert placed.sum() == pytest.approx(torch.pi * 15**2, rel=0.05)
     assert ((placed * PIXELS).sum() / placed.sum() - (30 + 40j)).abs() < 1
+
+
+def test_the_focus_is_where_the_others_attention_is_though_its_own_strays():
+    face, ear = POINTS[27], POINTS[7]
+
+    def attending(place):
+        salience = 0.3 + 6 * (-(((POINTS - place).abs() / 7) ** 2)).exp()
+        return replace(subject(POINTS), salience=salience / salience.mean())
+
+    # The others' patches come in another order, so only their features can pair them.
+    order = torch.randperm(64, generator=torch.Generator().manual_seed(0))
+    other = replace(subject(POINTS), features=FEATURES[order])
+    other = replace(other, salience=attending(face).salience[order])
+    assert (attending(ear).focus([]) - ear).abs() < 9
+    assert attending(ear).focus([other] * 3) == face
 
 
 def test_parts_share_out_every_pixel():
@@ -167,6 +184,41 @@ def test_an_outline_is_edgeless_only_where_the_colour_goes_on():
     image[0, 24:] = 1  # a red body, which goes on below a mask of its top
     mask[24:60] = 1
     assert edgeless(image, mask, 4)[[24, 60], 64].tolist() == [0, 1]
+
+
+def test_a_fringe_of_sky_is_cut_from_a_mask_and_a_yellow_rim_is_not():
+    image, mask = torch.ones(3, 224, 224), torch.zeros(224, 224)
+    image[:, 60:160, 60:160] = 0.1
+    image[:, 60:160, 160] = torch.tensor([0.9, 0.7, 0.0])[:, None]
+    mask[59:161, 59:161] = 1
+    assert defringed(image, mask)[110, [59, 60, 110, 160]].tolist() == [0, 1, 1, 1]
+
+
+def test_a_half_faded_piece_mixes_two_coats_but_leaves_no_ghost_of_an_outline():
+    def square(side, colour):
+        mask = ((PIXELS - 64 - 48j).real.abs().maximum((PIXELS - 64 - 48j).imag.abs()) < side) * 1.0
+        image = 0.5 + mask * (torch.tensor(colour)[:, None, None] - 0.5)
+        return replace(subject(POINTS), image=image, mask=mask)
+
+    red, blue = square(30, [1.0, 0, 0]), square(22, [0, 0, 1.0])
+    canvas = Canvas(red.image, red, torch.ones(96, 128))
+    sheet = canvas.object_sheet(1, "object", blue, PIXELS)
+    half = canvas.blend((Piece(sheet, torch.full((96, 128), 0.5)),))
+    assert half[:, 48, 64].tolist() == pytest.approx([0.5, 0, 0.5], abs=0.01)
+    assert half[:, 48, 64 + 27].tolist() == pytest.approx([0.5, 0.5, 0.5], abs=0.01)
+
+
+@pytest.mark.parametrize(("right", "price"), [(0, 0), (32, 0.225), (64, 0.3), (128, 0)])
+def test_half_a_face_costs_more_than_all_or_none(right, price):
+    image, ones = torch.zeros(3, 96, 128), torch.ones(96, 128)
+    canvas = Canvas(image, subject(POINTS), ones)
+    plain = canvas.plain_sheet(1, "region", image + 1, PIXELS, ones)
+    search = Search(canvas, None, 1, 0, 0 * ones, {}, {})
+    without_face, with_face = (
+        search.cost((Piece(sheet, (PIXELS.real < right).float()),))
+        for sheet in (plain, replace(plain, face=0.3 * ones / ones.sum()))
+    )
+    assert with_face - without_face == pytest.approx(price, abs=1e-4)
 
 
 def test_a_matte_drops_the_ground_between_the_legs():
