@@ -13,6 +13,7 @@ from cfxlib.graft.cut_outs import purity, refocus
 from cfxlib.graft.subjects import Finder, Subject
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose
+QUORUM = 3  # the distractors that it takes to tell what their objects have in common
 
 # Scans and textures match as they lie, birds and dogs after a warp, and insects not at all.
 Layout = Literal["registered", "posed", "loose"]
@@ -54,7 +55,7 @@ def _fitness(finder: Finder, seed: int) -> tuple[Layout, Tensor]:
     if finder.is_registered():
         return "registered", -3 * (finder.images[1:] - query.image).abs().mean((1, 2, 3))
     agreements = torch.tensor([match(query, other, seed).agreement for other in others])
-    if agreements.max() > POSED or share_poses(others, seed):
+    if len(others) < QUORUM or agreements.max() > POSED or share_poses(others, seed):
         return "posed", agreements
     refocus(finder)
     # A whole object will move, so it should be large, clean and not cut by the frame.

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import avg_pool2d, normalize, one_hot
+from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, normalize, one_hot
 
 from cfxlib.data.geometry import blurred, resized
 from cfxlib.graft.framing import Window
@@ -137,7 +137,15 @@ class Finder:
         cosines = self.patches[0] @ self.patches[1:].mT
         in_place = (weights * cosines.diagonal(dim1=1, dim2=2)).mean(1)
         in_place /= (weights * cosines.amax(2)).mean(1)
-        return bool(in_place.median() > 0.75)  # about 0.5 for animals, and 0.9 for scans
+        # It is about 0.5 for animals, and 0.9 for scans. Two unlike textures match nowhere.
+        return bool(in_place.median() > 0.75) or self.evenness > 0.8
+
+    @property
+    def evenness(self) -> float:
+        """How alike a usual photo's 16 squares are: 0.6 for animals, and 0.9 for textures."""
+        squares = adaptive_avg_pool2d(self.patches.mT.unflatten(2, (SIDE, SIDE)), 4)
+        squares = normalize(squares.flatten(2), dim=1)  # (N, D, 16)
+        return float((squares.mT @ squares).mean((1, 2)).median())
 
     @property
     def is_flat(self) -> bool:

@@ -56,16 +56,3 @@ def test_a_flower_that_few_objects_share_is_told_from_the_insect(monkeypatch):
     only_the_insect[2:7, 2:7] = 1
     torch.testing.assert_close(finder.maps, only_the_insect.expand(6, -1, -1), atol=0.01, rtol=0)
     assert heart(finder)[32:112, 32:112].sum() > 0.9 * heart(finder).sum()
-
-
-@pytest.mark.parametrize(("muzzle", "is_added"), [(10, True), (4, False)])
-def test_a_close_ups_lost_muzzle_is_found_through_the_other_photos(monkeypatch, muzzle, is_added):
-    generator = torch.Generator().manual_seed(0)
-    ear, nose, ground = normalize(torch.randn(3, 384, generator=generator), dim=1)[..., None, None]
-    patches = ground.repeat(4, 1, 14, 14)
-    patches[:, :, :, :2], patches[1:, :, :, 2:4] = ear, nose
-    patches[0, :, :, 2 : 2 + muzzle] = nose
-    monkeypatch.setattr(subjects, "patch_features", lambda *_: (patches, torch.ones(4, 14, 14)))
-    finder = Finder(torch.zeros(4, 3, 224, 224), torch.device("cpu"))
-    finder.look_for(lambda n, grid: ((grid != ground) if n else (grid == ear)).all(0).float())
-    assert finder.core()[112, [64, 220]].tolist() == [is_added, 0]

@@ -132,16 +132,13 @@ def test_further_answers_differ_and_flip(red_crown, photos):
     assert first.parts[0].distractor != second.parts[0].distractor
 
 
-@pytest.mark.parametrize("count", [1, 3])
-def test_with_no_pose_in_common_a_cut_out_takes_the_old_objects_place(
-    monkeypatch, jays, photos, count
-):
+def test_with_no_pose_in_common_a_cut_out_takes_the_old_objects_place(monkeypatch, jays, photos):
     def red(images):
         return 300 * (images[:, 0] - images[:, 1:].amax(1) - 0.4).clamp(min=0).mean((1, 2))
 
     monkeypatch.setattr("cfxlib.graft.donors.POSED", 2)
     at_first = red(cfxlib.Geometry().image(photos[0])[None])
-    made = run(lambda images: red(images) - at_first - 0.1, photos[: 1 + count])
+    made = run(lambda images: red(images) - at_first - 0.1, photos)
     [part], bird = made.parts, jays[0].view().mask
     assert made.reason is None and part.kind == "object"
     assert (part.mask & bird).sum() > 0.5 * part.mask.sum()

@@ -1,0 +1,52 @@
+"""What kind of pictures these are, and where their objects lie."""
+
+import random
+
+import pytest
+import torch
+from PIL import Image, ImageDraw
+from torch.nn.functional import normalize
+from torchvision.transforms.functional import to_tensor
+
+from cfxlib.graft import donors, subjects
+from cfxlib.graft.donors import choose_donors
+from cfxlib.graft.subjects import Finder
+
+
+@pytest.mark.parametrize(("muzzle", "is_added"), [(10, True), (4, False)])
+def test_a_close_ups_lost_muzzle_is_found_through_the_other_photos(monkeypatch, muzzle, is_added):
+    generator = torch.Generator().manual_seed(0)
+    ear, nose, ground = normalize(torch.randn(3, 384, generator=generator), dim=1)[..., None, None]
+    patches = ground.repeat(4, 1, 14, 14)
+    patches[:, :, :, :2], patches[1:, :, :, 2:4] = ear, nose
+    patches[0, :, :, 2 : 2 + muzzle] = nose
+    monkeypatch.setattr(subjects, "patch_features", lambda *_: (patches, torch.ones(4, 14, 14)))
+    finder = Finder(torch.zeros(4, 3, 224, 224), torch.device("cpu"))
+    finder.look_for(lambda n, grid: ((grid != ground) if n else (grid == ear)).all(0).float())
+    assert finder.core()[112, [64, 220]].tolist() == [is_added, 0]
+
+
+def layout_of(images):
+    finder = Finder(torch.stack(images), torch.device("cpu"))
+    return choose_donors(finder, lambda some: torch.ones(len(some)), 5, seed=0).layout
+
+
+def texture(is_grass, seed):
+    draws, photo = random.Random(seed), Image.new("RGB", (224, 224))
+    for _ in range(600):
+        x, y, tone = draws.randint(-20, 224), draws.randint(-20, 224), draws.randint(60, 255)
+        if is_grass:
+            ImageDraw.Draw(photo).line((x, y, x + draws.randint(-40, 40), y + 40), (0, tone, 0), 2)
+        else:
+            ImageDraw.Draw(photo).ellipse((x, y, x + 28, y + 20), (tone,) * 3, "black")
+    return to_tensor(photo)
+
+
+def test_grass_and_pebbles_have_no_object_though_they_match_nowhere():
+    assert layout_of([texture(seed == 0, seed) for seed in range(4)]) == "registered"
+
+
+@pytest.mark.parametrize(("distractors", "layout"), [(2, "posed"), (3, "loose")])
+def test_cut_outs_need_enough_distractors_to_agree_on(monkeypatch, birds, distractors, layout):
+    monkeypatch.setattr(donors, "POSED", 2)  # no pose is ever shared
+    assert layout_of([bird.view().image for bird in birds.test[: 1 + distractors]]) == layout
