@@ -52,7 +52,7 @@ def choose_donors(
 def _fitness(finder: Finder, seed: int) -> tuple[Layout, Tensor]:
     """How well each distractor suits the query. Loose objects are looked for again, in `finder`."""
     query, *others = finder.rough
-    if finder.is_registered():
+    if finder.is_registered() or finder.evenness > 0.8:  # two unlike textures match nowhere
         return "registered", -3 * (finder.images[1:] - query.image).abs().mean((1, 2, 3))
     agreements = torch.tensor([match(query, other, seed).agreement for other in others])
     if len(others) < QUORUM or agreements.max() > POSED or share_poses(others, seed):

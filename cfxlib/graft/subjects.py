@@ -137,8 +137,7 @@ class Finder:
         cosines = self.patches[0] @ self.patches[1:].mT
         in_place = (weights * cosines.diagonal(dim1=1, dim2=2)).mean(1)
         in_place /= (weights * cosines.amax(2)).mean(1)
-        # It is about 0.5 for animals, and 0.9 for scans. Two unlike textures match nowhere.
-        return bool(in_place.median() > 0.75) or self.evenness > 0.8
+        return bool(in_place.median() > 0.75)  # about 0.5 for animals, and 0.9 for scans
 
     @property
     def evenness(self) -> float:
