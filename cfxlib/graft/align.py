@@ -6,11 +6,7 @@ import torch
 from torch import Tensor
 
 from cfxlib.data.geometry import resized
-from cfxlib.graft.maps import (
-    frame,
-    lattice,
-    pixels_of,
-)
+from cfxlib.graft.maps import frame, lattice, pixels_of
 from cfxlib.graft.subjects import COARSE, Subject
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from cfxlib.graft.align import match
 from cfxlib.graft.cut_outs import purity, refocus
+from cfxlib.graft.maps import sampled
+from cfxlib.graft.regions import slide
 from cfxlib.graft.subjects import Finder, Subject
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose
@@ -52,8 +54,10 @@ def choose_donors(
 def _fitness(finder: Finder, seed: int) -> tuple[Layout, Tensor]:
     """How well each distractor suits the query. Loose objects are looked for again, in `finder`."""
     query, *others = finder.rough
-    if finder.is_registered() or finder.evenness > 0.8:  # two unlike textures match nowhere
-        return "registered", -3 * (finder.images[1:] - query.image).abs().mean((1, 2, 3))
+    # A plain sky matches as it lies though its birds do not, and unlike textures match nowhere.
+    if (finder.is_registered() and finder.is_flat) or finder.evenness > 0.62:
+        slid = [sampled(image, slide(query.image, image)) for image in finder.images[1:]]
+        return "registered", -3 * (torch.stack(slid) - query.image).abs().mean((1, 2, 3))
     agreements = torch.tensor([match(query, other, seed).agreement for other in others])
     if len(others) < QUORUM or agreements.max() > POSED or share_poses(others, seed):
         return "posed", agreements

@@ -48,7 +48,7 @@ def graft(
     # Between look-alikes those are slim, and a change that only equals them shows too little.
     usual = max(chosen.usual_margin, -0.35 * job.margin)
     goal = confidence * min(1.4 * usual, math.sqrt(usual * SURE))
-    goal *= 0.8 if chosen.layout == "loose" else 1  # a whole object convinces sooner than a hybrid
+    goal *= 1 if chosen.layout == "posed" else 0.8  # a whole thing convinces sooner than a hybrid
 
     found: list[Graft] = []
     taken = torch.zeros_like(canvas.allowed)

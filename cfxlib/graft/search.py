@@ -41,17 +41,18 @@ class Search:
     def cost(self, pieces: Pieces) -> float:
         """The root of the area, dearer for poor fits and seams, plus stray change and cut faces."""
         if pieces not in self.costs:
-            area, stray, layers, seen = 0.0, 0.0, self.canvas.layers(pieces), self.canvas.in_view
+            layers, seen = self.canvas.layers(pieces), self.canvas.in_view
+            area = stray = halving = 0.0
             for sheet, opacity in layers:
                 price = seen + sheet.misfit + SEAM * (1 - opacity) * sheet.contrast + self.surcharge
                 area += float((opacity * sheet.paste.maximum(sheet.erase) * price).sum())
                 change = opacity * sheet.contrast
                 stray = max(stray, float((change * sheet.stray).sum() / (change.sum() + 1e-6)))
-            stray += sum(sheet.halving(opacity) for sheet, opacity in layers)
+                halving += sheet.halving(opacity)
             kinds = {sheet.kind for sheet, _ in layers}
             mixed = MIXED * len(layers[1:]) + MOTLEY * (len(kinds) > 1)
             handicap = max((self.handicaps.get(sheet.donor, 0) for sheet, _ in layers), default=0)
-            self.costs[pieces] = math.sqrt(area / seen.sum()) + stray + (mixed + handicap)
+            self.costs[pieces] = math.sqrt(area / seen.sum()) + stray + halving + mixed + handicap
         return self.costs[pieces]
 
     def score(self, pieces: Pieces) -> float:

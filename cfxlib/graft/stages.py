@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise, product
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -14,10 +14,12 @@ from cfxlib.graft.blend import Canvas, Piece, Sheet
 from cfxlib.graft.cut_outs import covering, heart, purity
 from cfxlib.graft.donors import Donors
 from cfxlib.graft.maps import mirrored_in, pixels_of, ramp, solid, unlikeness
+from cfxlib.graft.regions import region_sheet, slide, try_marks, try_tiles
 from cfxlib.graft.search import Search
 from cfxlib.graft.subjects import Finder, Subject, parts_of
 
 BLUNT = 1.25  # the score above which a graft must compete with the next stage's
+MARKED = 0.65  # the same for marks, which tiles may undercut
 PARTS = 5
 HALF_FACE = 0.3  # what it adds to change half a face, where the warps are not to be trusted
 PLAIN = 3  # the misfit of a piece that follows no object, where there is one to follow
@@ -38,17 +40,22 @@ def offer(
 ) -> Iterator[None]:
     """Offer ever blunter changes, and pause whenever the best so far may be good enough."""
     fresh = [donor for donor in donors.best if donor not in used] or donors.best
-    chosen = fresh[:count]
+    canvas, images, chosen = search.canvas, finder.images, fresh[:count]
     if donors.layout == "registered":
-        for donor in chosen[:2]:
-            try_regions(search, finder, donor)
+        sheets = [region_sheet(canvas, n, images[n], slide(images[0], images[n])) for n in chosen]
+        for sheet in sheets:
+            try_marks(search, sheet)
+        if search.score(search.best()) < MARKED:
+            yield
+        for sheet in sheets[:2]:
+            try_tiles(search, sheet)
         yield
     elif donors.layout == "posed":
         rivals, trust = background(search, finder, chosen[:3]), 0.0
         # The better the warps, the surer it is that a whole object changes too much.
         # Then the spare distractors' parts are tried first, and an object is dearer.
         for some in filter(None, (chosen, fresh[count:])):
-            warped = warp_all(search.canvas, {n: finder.sharp(n) for n in some}, seed)
+            warped = warp_all(canvas, {n: finder.sharp(n) for n in some}, seed)
             try_parts(search, warped, rivals)
             search.trim()
             if search.score(search.best()) < BLUNT:
@@ -65,7 +72,8 @@ def offer(
     # A cut-out pays for all that it erases, so a plain box would undercut it too easily.
     misfit = {"registered": 1, "posed": PLAIN, "loose": 6}[donors.layout]
     for donor in sorted(donors.surest, key=used.__contains__)[:3]:
-        try_regions(search, finder, donor, misfit)
+        sheet = region_sheet(canvas, donor, images[donor], pixels_of(images[donor]))
+        try_tiles(search, replace(sheet, misfit=misfit))
         yield
 
 
@@ -161,19 +169,3 @@ def try_cut_outs(search: Search, finder: Finder, donors: Sequence[int], count: i
         # On top of the old object, little of it may peer out beside the new one.
         on_top = replace(sheet, stray=0.5 * float((old * (1 - sheet.paste)).sum() / old.sum()))
         search.consider((Piece(on_top, ramp(blurred(sheet.paste, 1.5 * canvas.unit), 0, 0.3)),))
-
-
-def try_regions(search: Search, finder: Finder, donor: int, misfit: float = 1) -> None:
-    """Tiles of a distractor as it is. All of them together are the distractor, which flips."""
-    canvas, start, image = search.canvas, search.best(), finder.images[donor]
-    sheet = canvas.plain_sheet(donor, "region", image, pixels_of(image), torch.ones_like(image[0]))
-    sheet = replace(sheet, misfit=misfit)
-    left, top, right, bottom = canvas.room
-    across, down = (
-        pairwise(torch.linspace(*ends, 4).tolist()) for ends in ((left, right), (top, bottom))
-    )
-    tiles = [sheet.tile(x[0], y[0], x[1], y[1]) for x, y in product(across, down)]
-    tiles += search.spot(sheet) if search.sways(sheet) else []
-    search.grow(tiles)
-    if search.margins[start] < search.least:
-        search.grow(tiles, start)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, avg_pool2d, normalize, one_hot
+from torch.nn.functional import avg_pool2d, normalize, one_hot
 
 from cfxlib.data.geometry import blurred, resized
 from cfxlib.graft.framing import Window
@@ -118,14 +118,20 @@ class Finder:
             for image, mask, grid in zip(self.images, masks, self.grids, strict=True)
         ]
 
-    def core(self) -> Tensor:
+    @cached_property
+    def cosines(self) -> Tensor:
+        """(others, patches, patches): the first photo's patches against each other photo's."""
+        return self.patches[0] @ self.patches[1:].mT
+
+    def core(self) -> Tensor | float:
         """(H, W): in a close-up, what matches most of the others' objects. Otherwise nothing.
 
         The first photo's own map splits it in two even if it is all face, and may lose the muzzle.
         """
-        best = (self.patches[1:] @ self.patches[0].T).argmax(1)  # (others, patches)
+        best = self.cosines.argmax(2)  # (others, patches)
         agreed = self.maps[1:].flatten(1).gather(1, best).median(0).values.view(SIDE, SIDE)
-        agreed = agreed * (agreed.mean() > max(0.5, float(self.maps[0].mean()) + 0.2))
+        if agreed.mean() <= max(0.5, float(self.maps[0].mean()) + 0.2):
+            return 0
         agreed = resized(agreed[None, None], self.images.shape[2:])[0, 0]
         return ramp(blurred(agreed, 0.7 * max(agreed.shape) / SIDE), 0.6, 0.8)
 
@@ -134,17 +140,16 @@ class Finder:
 
         `weights` (patches,) say which places of the first photo count.
         """
-        cosines = self.patches[0] @ self.patches[1:].mT
-        in_place = (weights * cosines.diagonal(dim1=1, dim2=2)).mean(1)
-        in_place /= (weights * cosines.amax(2)).mean(1)
+        in_place = (weights * self.cosines.diagonal(dim1=1, dim2=2)).mean(1)
+        in_place /= (weights * self.cosines.amax(2)).mean(1)
         return bool(in_place.median() > 0.75)  # about 0.5 for animals, and 0.9 for scans
 
     @property
     def evenness(self) -> float:
-        """How alike a usual photo's 16 squares are: 0.6 for animals, and 0.9 for textures."""
-        squares = adaptive_avg_pool2d(self.patches.mT.unflatten(2, (SIDE, SIDE)), 4)
-        squares = normalize(squares.flatten(2), dim=1)  # (N, D, 16)
-        return float((squares.mT @ squares).mean((1, 2)).median())
+        """How like the rest a usual photo's oddest place is: 0.4 for an object, 0.8 in textures."""
+        places = avg_pool2d(self.patches.mT.unflatten(2, (SIDE, SIDE)), 3, 1).flatten(2)
+        places = normalize(places, dim=1)  # (N, D, places)
+        return float((normalize(places.mean(2))[:, None] @ places).amin(2).median())
 
     @property
     def is_flat(self) -> bool:

@@ -93,6 +93,12 @@ def test_the_crown_changes_and_the_rest_is_bit_identical(made, jays, photos):
     assert {part.kind for part in made.parts} == {"part"}
 
 
+def test_one_distractor_is_enough_for_a_part(red_crown, jays, photos):
+    made, crown = run(red_crown, photos[:2]), jays[0].draw(400).part_masks["crown"]
+    assert made.reason is None and {part.kind for part in made.parts} == {"part"}
+    assert changed(made, photos[0]).sum() < 4 * crown.sum()
+
+
 def test_the_record_describes_the_picture(made, red_crown, photos):
     record, seen = json.loads(json.dumps(made.record())), cfxlib.Geometry().image(made.photo)
     steps = ((seen - cfxlib.Geometry().image(photos[0])) * 255).round().abs().amax(0)
@@ -170,6 +176,28 @@ def test_with_no_object_the_region_that_counts_is_found(shape):
     assert {part.kind for part in made.parts} == {"region"}
 
 
+def test_a_crack_is_taken_out_whole_though_half_of_that_would_flip():
+    query, geometry = noise(0, (128, 128)), cfxlib.Geometry((128, 128))
+    ImageDraw.Draw(query).line((20, 30, 60, 50, 70, 90, 110, 100), "white", 3)
+    at_first = bright(geometry.image(query)[None])
+    photos = [query, noise(1, (128, 128)), noise(2, (128, 128))]
+    made = run(lambda x: (0.7 * at_first - bright(x)).clamp(max=0.1), photos, geometry)
+    assert np.asarray(made.photo).max() <= 110 and changed(made, query).mean() < 0.12
+
+
+def test_a_distractors_mark_lands_on_the_photos_own_wherever_it_lay(monkeypatch):
+    monkeypatch.setattr("cfxlib.graft.subjects.Finder.evenness", 1)
+    query, donor = noise(0, spot=(20, 30, 60, 70)), noise(1, spot=(55, 15, 95, 55))
+    ImageDraw.Draw(donor).ellipse((69, 29, 81, 41), "red")
+    made = run(
+        lambda x: 200 * (x[:, 0] - x[:, 1] - 0.5).clamp(min=0).mean((1, 2)) - 0.5,
+        [query, donor],
+        cfxlib.Geometry((90, 120)),
+    )
+    assert made.photo.getpixel((40, 50)) == (255, 0, 0)
+    assert not changed(made, query)[:, 60:].any()
+
+
 @pytest.mark.parametrize("form", ["box", "array", "tensor", "image", "file"])
 def test_nothing_changes_outside_within(form, tmp_path):
     mask = np.zeros((90, 120), bool)
@@ -211,7 +239,7 @@ def test_a_flip_that_jpeg_undoes_is_taken_only_for_want_of_another(monkeypatch, 
         stripes = ((images[:, 0] - images[:, 2]).diff().abs() - 1).clamp(min=0).mean((1, 2))
         return (300 * stripes - 0.5).maximum(bright(images) / 2).clamp(max=2)
 
-    monkeypatch.setattr("cfxlib.graft.subjects.Finder.is_registered", lambda _: True)
+    monkeypatch.setattr("cfxlib.graft.subjects.Finder.evenness", 1)
     striped = np.array(noise(1, (96, 96)))
     striped[4:20, 4:20:2], striped[4:20, 5:20:2] = (255, 0, 0), (0, 0, 255)
     donors = [Image.fromarray(striped), noise(2, (96, 96), spot=(50, 50, 90, 90))]

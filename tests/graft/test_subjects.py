@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw
 from torch.nn.functional import normalize
 from torchvision.transforms.functional import to_tensor
 
+from cfxlib import Geometry
 from cfxlib.graft import donors, subjects
 from cfxlib.graft.donors import choose_donors
 from cfxlib.graft.subjects import Finder
@@ -23,7 +24,7 @@ def test_a_close_ups_lost_muzzle_is_found_through_the_other_photos(monkeypatch, 
     monkeypatch.setattr(subjects, "patch_features", lambda *_: (patches, torch.ones(4, 14, 14)))
     finder = Finder(torch.zeros(4, 3, 224, 224), torch.device("cpu"))
     finder.look_for(lambda n, grid: ((grid != ground) if n else (grid == ear)).all(0).float())
-    assert finder.core()[112, [64, 220]].tolist() == [is_added, 0]
+    assert (torch.zeros(224, 224) + finder.core())[112, [64, 220]].tolist() == [is_added, 0]
 
 
 def layout_of(images):
@@ -44,6 +45,15 @@ def texture(is_grass, seed):
 
 def test_grass_and_pebbles_have_no_object_though_they_match_nowhere():
     assert layout_of([texture(seed == 0, seed) for seed in range(4)]) == "registered"
+
+
+def test_small_birds_on_a_plain_ground_are_objects_though_the_ground_matches(birds):
+    photos = torch.full((4, 3, 224, 224), 0.8)
+    for n, (photo, bird) in enumerate(zip(photos, birds.test, strict=False)):
+        view, start = bird.view(Geometry(90, 90)), 10 + 38 * n
+        photo[:, start : start + 90, 60:150] = view.image.where(view.mask, 0.8)
+    assert Finder(photos, torch.device("cpu")).is_registered()
+    assert layout_of(list(photos)) == "posed"
 
 
 @pytest.mark.parametrize(("distractors", "layout"), [(2, "posed"), (3, "loose")])
