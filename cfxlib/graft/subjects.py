@@ -152,6 +152,12 @@ class Finder:
         return float((normalize(places.mean(2))[:, None] @ places).amin(2).median())
 
     @property
+    def prominence(self) -> float:
+        """The objects' share of the attention: 0.8 for large animals, 0.6 for bees on flowers."""
+        attention = torch.stack([grid[1] for grid in self.grids])
+        return float(((attention * self.maps).sum((1, 2)) / attention.sum((1, 2))).mean())
+
+    @property
     def is_flat(self) -> bool:
         """Whether even the first photo's object matches as it lies: then it is no object."""
         return self.is_registered(self.maps[0].flatten())

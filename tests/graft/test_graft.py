@@ -143,6 +143,7 @@ def test_with_no_pose_in_common_a_cut_out_takes_the_old_objects_place(monkeypatc
         return 300 * (images[:, 0] - images[:, 1:].amax(1) - 0.4).clamp(min=0).mean((1, 2))
 
     monkeypatch.setattr("cfxlib.graft.donors.POSED", 2)
+    monkeypatch.setattr("cfxlib.graft.donors.PROMINENT", 1)
     at_first = red(cfxlib.Geometry().image(photos[0])[None])
     made = run(lambda images: red(images) - at_first - 0.1, photos)
     [part], bird = made.parts, jays[0].view().mask
@@ -153,6 +154,7 @@ def test_with_no_pose_in_common_a_cut_out_takes_the_old_objects_place(monkeypatc
 @pytest.mark.parametrize("least_agreement", [0, 2], ids=["in one pose", "in none"])
 def test_a_model_that_reads_the_background_is_shown_to(monkeypatch, photos, least_agreement):
     monkeypatch.setattr("cfxlib.graft.donors.POSED", least_agreement)
+    monkeypatch.setattr("cfxlib.graft.donors.PROMINENT", 1)
     tagged = [photo.copy() for photo in photos]
     for photo in tagged[1:]:
         ImageDraw.Draw(photo).rectangle((30, 30, 70, 70), "magenta")

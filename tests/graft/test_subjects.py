@@ -56,7 +56,14 @@ def test_small_birds_on_a_plain_ground_are_objects_though_the_ground_matches(bir
     assert layout_of(list(photos)) == "posed"
 
 
-@pytest.mark.parametrize(("distractors", "layout"), [(2, "posed"), (3, "loose")])
-def test_cut_outs_need_enough_distractors_to_agree_on(monkeypatch, birds, distractors, layout):
+@pytest.mark.parametrize(
+    ("distractors", "on_ground", "layout"), [(3, 1, "loose"), (2, 1, "posed"), (3, 0, "posed")]
+)
+def test_cut_outs_are_for_several_objects_whose_surroundings_draw_attention(
+    monkeypatch, birds, distractors, on_ground, layout
+):
     monkeypatch.setattr(donors, "POSED", 2)  # no pose is ever shared
-    assert layout_of([bird.view().image for bird in birds.test[: 1 + distractors]]) == layout
+    images = torch.stack([bird.view().image for bird in birds.test[: 1 + distractors]])
+    finder = Finder(images, torch.device("cpu"))
+    finder.grids = [(patches, on_ground + seen) for patches, seen in finder.grids]
+    assert choose_donors(finder, lambda some: torch.ones(len(some)), 5, seed=0).layout == layout
