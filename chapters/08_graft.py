@@ -230,9 +230,10 @@ say(contrast(table, "area", "my_graft", "graft"))
 #
 # | it offers | when |
 # | --- | --- |
-# | parts, and a piece of the distractor's background | the objects have a pose in common, or stand out clearly |
+# | parts, and a piece of the distractor's background | the objects share a pose, or stand out |
 # | the whole object, unwarped | they do neither, or no part will do |
-# | plain regions, and the marks in which two pictures differ | there is no object, as in a scan or a texture, or all else has failed |
+# | whole marks in which the pictures differ, such as a lesion | there is no object, as in a scan |
+# | plain regions | no mark will do, as in a texture, or all else has failed |
 #
 # Last, it draws the graft from the full-size photos, and asks the model about *that* picture. If
 # the flip is lost on the way, it sharpens the graft, and failing that the search goes on. It also
