@@ -45,6 +45,7 @@ class Sheet:
     trim: float = 0.0  # how far it may be trimmed; a loose fit would show its new edges
     stray: Tensor | float = 0.0  # how sure it is that the two classes look alike there
     face: Tensor | float = 0.0  # its sum is what it costs to cover just half of the query's face
+    gain: Tensor | float = 1.0  # (3, 1, 1): what the distractor's colours were multiplied by
 
     @cached_property
     def whole(self) -> "Piece":
@@ -204,7 +205,7 @@ class Canvas:
             maps = torch.stack([erase, paste, sheet.points.real, sheet.points.imag, *backdrop])
             erase, paste, x, y, *filling = sampled(maps, lattice(bounds(used), *steps))
             alpha = erase + paste - erase * paste
-            colours = original(sheet.donor).colours(torch.complex(x, y))
+            colours = sheet.gain * original(sheet.donor).colours(torch.complex(x, y))
             patch = torch.stack(filling).lerp(colours, paste / alpha.clamp(min=1e-6))
             layer = (
                 open_photo(patch.clamp(0, 1)),

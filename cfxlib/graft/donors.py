@@ -15,7 +15,7 @@ from cfxlib.graft.regions import slide
 from cfxlib.graft.subjects import Finder, Subject
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose
-EVEN = 0.62  # the evenness above which pictures are textures
+EVEN = 0.62  # the evenness above which pictures are textures, even if they match nowhere
 PROMINENT = 0.74  # the share of attention above which objects are not lost in their surroundings
 QUORUM = 3  # the distractors that it takes to tell what their objects have in common
 
@@ -56,14 +56,14 @@ def choose_donors(
 def _fitness(finder: Finder, seed: int) -> tuple[Layout, Tensor]:
     """How well each distractor suits the query. Loose objects are looked for again, in `finder`."""
     query, *others = finder.rough
-    # A plain sky matches as it lies though its birds do not, and unlike textures match nowhere.
-    if (finder.is_registered() and finder.is_flat) or finder.evenness > EVEN:
+    # An object that draws most attention has a good outline and a face to match, in any pose.
+    # Its photos may still match as they lie, if most of each is sky.
+    stands_out = finder.prominence > PROMINENT
+    if (finder.is_registered() and not stands_out) or finder.evenness > EVEN:
         slid = [sampled(image, slide(query.image, image)) for image in finder.images[1:]]
         return "registered", -3 * (torch.stack(slid) - query.image).abs().mean((1, 2, 3))
     agreements = torch.tensor([match(query, other, seed).agreement for other in others])
-    # An object that draws most attention has a good outline, and a face to match, in any pose.
-    may_be_loose = len(others) >= QUORUM and finder.prominence < PROMINENT
-    if not may_be_loose or agreements.max() > POSED or share_poses(others, seed):
+    if stands_out or len(others) < QUORUM or agreements.max() > POSED or share_poses(others, seed):
         return "posed", agreements
     refocus(finder)
     # A whole object will move, so it should be large, clean and not cut by the frame.

@@ -9,10 +9,12 @@ from torch.nn.functional import avg_pool2d
 
 from cfxlib.data.geometry import blurred
 from cfxlib.graft.blend import Canvas, Piece, Sheet
-from cfxlib.graft.maps import frame, inset, pixels_of, ramp
+from cfxlib.graft.maps import frame, inset, pixels_of, ramp, sampled
 from cfxlib.graft.search import Search
+from cfxlib.graft.subjects import Finder
 
 MARKS = 4  # how many of a distractor's are tried
+RELIT = 1.5  # the most by which a distractor is brightened or dimmed
 
 
 def slide(query: Tensor, donor: Tensor) -> Tensor:
@@ -31,10 +33,21 @@ def slide(query: Tensor, donor: Tensor) -> Tensor:
     return pixels_of(query) + shifts.flatten()[merits.argmax()]
 
 
-def region_sheet(canvas: Canvas, donor: int, image: Tensor, points: Tensor) -> Sheet:
-    """A distractor read at these points, which fades out where they leave it."""
-    seen = blurred(inset(points, frame(image), 0.5), 4 * canvas.unit)
-    return canvas.plain_sheet(donor, "region", image, points, ramp(seen, 0.5, 0.95))
+def exposure(query: Tensor, donor: Tensor) -> Tensor:
+    """The factors (3, 1, 1) that give a lined-up donor the query's light, which no mark sways."""
+    pair = blurred(torch.stack([query, donor]), max(query.shape) / 75).flatten(2)
+    ratios = (pair[0] / pair[1]).where(pair.amin(0) > 0.08, torch.nan)
+    return ratios.nanmedian(1).values.nan_to_num(1).clamp(1 / RELIT, RELIT)[:, None, None]
+
+
+def lined_up(canvas: Canvas, finder: Finder, donor: int) -> Sheet:
+    """A distractor in the query's place and light. It fades out where it ends."""
+    points = slide(canvas.image, image := finder.images[donor])
+    # Between unlike textures, colour is evidence and not light.
+    gain = exposure(canvas.image, sampled(image, points)) if finder.is_registered() else 1
+    seen = ramp(blurred(inset(points, frame(image), 0.5), 4 * canvas.unit), 0.5, 0.95)
+    sheet = canvas.plain_sheet(donor, "region", (gain * image).clamp(max=1), points, seen)
+    return replace(sheet, gain=gain)
 
 
 def marks_in(contrast: Tensor, usual: Tensor) -> list[Tensor]:

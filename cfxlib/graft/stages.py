@@ -14,7 +14,7 @@ from cfxlib.graft.blend import Canvas, Piece, Sheet
 from cfxlib.graft.cut_outs import covering, heart, purity
 from cfxlib.graft.donors import Donors
 from cfxlib.graft.maps import mirrored_in, pixels_of, ramp, solid, unlikeness
-from cfxlib.graft.regions import region_sheet, slide, try_marks, try_tiles
+from cfxlib.graft.regions import lined_up, try_marks, try_tiles
 from cfxlib.graft.search import Search
 from cfxlib.graft.subjects import Finder, Subject, parts_of
 
@@ -40,9 +40,9 @@ def offer(
 ) -> Iterator[None]:
     """Offer ever blunter changes, and pause whenever the best so far may be good enough."""
     fresh = [donor for donor in donors.best if donor not in used] or donors.best
-    canvas, images, chosen = search.canvas, finder.images, fresh[:count]
+    canvas, chosen = search.canvas, fresh[:count]
     if donors.layout == "registered":
-        sheets = [region_sheet(canvas, n, images[n], slide(images[0], images[n])) for n in chosen]
+        sheets = [lined_up(canvas, finder, donor) for donor in chosen]
         for sheet in sheets:
             try_marks(search, sheet)
         if search.score(search.best()) < MARKED:
@@ -72,7 +72,8 @@ def offer(
     # A cut-out pays for all that it erases, so a plain box would undercut it too easily.
     misfit = {"registered": 1, "posed": PLAIN, "loose": 6}[donors.layout]
     for donor in sorted(donors.surest, key=used.__contains__)[:3]:
-        sheet = region_sheet(canvas, donor, images[donor], pixels_of(images[donor]))
+        image, everywhere = finder.images[donor], torch.ones_like(finder.images[donor, 0])
+        sheet = canvas.plain_sheet(donor, "region", image, pixels_of(image), everywhere)
         try_tiles(search, replace(sheet, misfit=misfit))
         yield
 

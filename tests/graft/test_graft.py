@@ -178,13 +178,20 @@ def test_with_no_object_the_region_that_counts_is_found(shape):
     assert {part.kind for part in made.parts} == {"region"}
 
 
-def test_a_crack_is_taken_out_whole_though_half_of_that_would_flip():
+@pytest.mark.parametrize("light", [1, 1.4])
+def test_a_crack_is_taken_out_whole_and_leaves_no_scar_though_half_would_flip(light):
     query, geometry = noise(0, (128, 128)), cfxlib.Geometry((128, 128))
     ImageDraw.Draw(query).line((20, 30, 60, 50, 70, 90, 110, 100), "white", 3)
     at_first = bright(geometry.image(query)[None])
-    photos = [query, noise(1, (128, 128)), noise(2, (128, 128))]
+    photos = [query, noise(1, (128, 128)).point(lambda value: light * value)]
     made = run(lambda x: (0.7 * at_first - bright(x)).clamp(max=0.1), photos, geometry)
     assert np.asarray(made.photo).max() <= 110 and changed(made, query).mean() < 0.12
+
+
+def test_a_model_that_reads_the_light_itself_is_given_the_distractors():
+    photos = [noise(0), noise(1).point(lambda value: 1.4 * value)]
+    made = run(lambda x: 50 * (x.mean((1, 2, 3)) - 0.38), photos, cfxlib.Geometry((90, 120)))
+    assert made.reason is None and np.asarray(made.photo).mean() > 0.38 * 255
 
 
 def test_a_distractors_mark_lands_on_the_photos_own_wherever_it_lay(monkeypatch):

@@ -5,7 +5,7 @@ import torch
 
 from cfxlib.data.geometry import blurred
 from cfxlib.graft.maps import pixels_of
-from cfxlib.graft.regions import MARKS, marks_in, slide
+from cfxlib.graft.regions import MARKS, exposure, marks_in, slide
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -22,6 +22,16 @@ def test_two_crops_of_one_picture_are_shifted_by_how_far_apart_they_were_cut(see
 def test_pictures_with_nothing_in_common_stay_as_they_lie(grain):
     query, donor = grain * torch.rand(2, 3, 96, 96, generator=torch.Generator().manual_seed(0))
     assert slide(query, donor).equal(pixels_of(query))
+
+
+def test_the_exposure_is_found_though_there_is_a_mark_and_a_black_surround():
+    query = torch.zeros(3, 150, 150)
+    query[:, 40:110, 40:110] = 0.5
+    gain = torch.tensor([1.25, 1, 0.8])[:, None, None]
+    donor = query / gain
+    donor[:, 60:80, 60:80] = 1
+    assert torch.allclose(exposure(query, donor), gain, atol=0.01)
+    assert exposure(0 * query, donor).equal(torch.ones(3, 1, 1))
 
 
 def test_marks_come_strongest_first_and_a_faint_bridge_does_not_join_them():
