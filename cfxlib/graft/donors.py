@@ -15,8 +15,8 @@ from cfxlib.graft.regions import slide
 from cfxlib.graft.subjects import Finder, Subject
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose
-EVEN = 0.62  # the evenness above which pictures are textures, even if they match nowhere
-PROMINENT = 0.74  # the share of attention above which objects are not lost in their surroundings
+EVEN = 0.64  # the evenness above which pictures are textures, even if they match nowhere
+PROMINENT = 0.71  # the share of attention above which objects are not lost in their surroundings
 QUORUM = 3  # the distractors that it takes to tell what their objects have in common
 
 # Scans and textures match as they lie, birds and dogs after a warp, and insects not at all.
@@ -57,9 +57,9 @@ def _fitness(finder: Finder, seed: int) -> tuple[Layout, Tensor]:
     """How well each distractor suits the query. Loose objects are looked for again, in `finder`."""
     query, *others = finder.rough
     # An object that draws most attention has a good outline and a face to match, in any pose.
-    # Its photos may still match as they lie, if most of each is sky.
+    # Its photos may still match all over, if most of each is sky.
     stands_out = finder.prominence > PROMINENT
-    if (finder.is_registered() and not stands_out) or finder.evenness > EVEN:
+    if (finder.is_one_scene and not stands_out) or finder.evenness > EVEN:
         slid = [sampled(image, slide(query.image, image)) for image in finder.images[1:]]
         return "registered", -3 * (torch.stack(slid) - query.image).abs().mean((1, 2, 3))
     agreements = torch.tensor([match(query, other, seed).agreement for other in others])

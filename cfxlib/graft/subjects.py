@@ -158,6 +158,12 @@ class Finder:
         return float(((attention * self.maps).sum((1, 2)) / attention.sum((1, 2))).mean())
 
     @property
+    def is_one_scene(self) -> bool:
+        """Whether every place matches, as it lies or not: so in scans, and a webcam's frames."""
+        matched = self.cosines.amax(2).mean(1).median()  # about 0.5 for animals
+        return bool(matched > 0.8) or self.is_registered()
+
+    @property
     def is_flat(self) -> bool:
         """Whether even the first photo's object matches as it lies: then it is no object."""
         return self.is_registered(self.maps[0].flatten())

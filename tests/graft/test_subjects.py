@@ -47,6 +47,15 @@ def test_grass_and_pebbles_have_no_object_though_they_match_nowhere():
     assert layout_of([texture(seed == 0, seed) for seed in range(4)]) == "registered"
 
 
+def test_frames_of_one_scene_are_lined_up_though_the_camera_moved():
+    scene = torch.cat([texture(True, 0), texture(False, 1)], 2)
+    scene = torch.cat([scene, scene.flip(0, 2)], 1)
+    frames = [scene[:, 60 + 35 * n :, 165 - 35 * n :][:, :224, :224] for n in (0, 2, 3, 2)]
+    finder = Finder(torch.stack(frames), torch.device("cpu"))
+    assert not finder.is_registered() and finder.evenness < donors.EVEN
+    assert layout_of(frames) == "registered"
+
+
 def test_small_birds_on_a_plain_ground_are_objects_though_the_ground_matches(birds):
     photos = torch.full((4, 3, 224, 224), 0.8)
     for n, (photo, bird) in enumerate(zip(photos, birds.test, strict=False)):
