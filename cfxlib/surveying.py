@@ -177,13 +177,13 @@ def _labels(edits: list[_Edit], finder: Finder) -> dict[_Edit, str | int]:
 
     labels: dict[_Edit, str | int] = {}
     seen: dict[_Edit, Tensor] = {}
-    is_flat = finder.is_flat  # then there is no object to be off
+    has_objects = not finder.found_nothing
     for edit in edits:
         weights = normalize(resized(edit.change[None, None], SIDE).flatten(), 1, 0)
         patches, on_object = finder.patches[edit.photo], finder.maps[edit.photo]
         kinds = {p.kind for p in getattr(edit.result.details, "parts", []) if p.mask is edit.mask}
         covered = (resized(edit.mask[None, None].float(), SIDE) * on_object).sum() / on_object.sum()
-        if not is_flat and "part" not in kinds and weights @ on_object.flatten() < 0.15:
+        if has_objects and "part" not in kinds and weights @ on_object.flatten() < 0.15:
             labels[edit] = WHOLE if "object" in kinds else OFF_OBJECT
         elif "object" in kinds or covered > 0.7:
             labels[edit] = WHOLE

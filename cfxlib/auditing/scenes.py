@@ -40,7 +40,7 @@ class Scenes:
         self.finder = Finder(self.images, clf.device)
         self.objects = self.finder.maps > 0.25  # (N, SIDE, SIDE)
         sizes = self.objects.float().mean((1, 2))
-        self.has_objects = not self.finder.is_flat and 0 < sizes.median() < 0.85
+        self.has_objects = not self.finder.found_nothing and 0 < sizes.median() < 0.85
         if not self.has_objects:  # anything but the edges may be what the class is about
             self.objects = INNER.expand_as(self.objects)
 

@@ -19,7 +19,7 @@ EVEN = 0.64  # the evenness above which pictures are textures, even if they matc
 PROMINENT = 0.71  # the share of attention above which objects are not lost in their surroundings
 QUORUM = 3  # the distractors that it takes to tell what their objects have in common
 
-# Scans and textures match as they lie, birds and dogs after a warp, and insects not at all.
+# Scans and textures match after a shift, birds and dogs after a warp, and insects not at all.
 Layout = Literal["registered", "posed", "loose"]
 
 

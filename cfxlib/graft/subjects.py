@@ -24,6 +24,7 @@ from cfxlib.graft.maps import (
 from cfxlib.models.parts import (
     FINE_SIDE,
     SIDE,
+    objectness,
     patch_features,
     shared_object,
     shared_objectness,
@@ -158,14 +159,25 @@ class Finder:
         return float(((attention * self.maps).sum((1, 2)) / attention.sum((1, 2))).mean())
 
     @property
-    def is_one_scene(self) -> bool:
-        """Whether every place matches, as it lies or not: so in scans, and a webcam's frames."""
-        matched = self.cosines.amax(2).mean(1).median()  # about 0.5 for animals
-        return bool(matched > 0.8) or self.is_registered()
+    def matches_all_over(self) -> bool:
+        """Whether every place of the first photo has a close match somewhere in most others."""
+        return bool(self.cosines.amax(2).mean(1).median() > 0.8)  # about 0.5 for animals
 
     @property
-    def is_flat(self) -> bool:
-        """Whether even the first photo's object matches as it lies: then it is no object."""
+    def is_one_scene(self) -> bool:
+        """Whether places match, as they lie or not: so in scans, and in a webcam's frames."""
+        return self.matches_all_over or self.is_registered()
+
+    @property
+    def found_nothing(self) -> bool:
+        """Whether what was found is no object: it matches as it lies, or was picked by chance.
+
+        Where all matches, a collar is as likely as the face, though no photo alone would pick it.
+        """
+        if self.matches_all_over:
+            alone = objectness(*map(torch.stack, zip(*self.grids, strict=True)))
+            if alone.minimum(self.maps).sum() < 0.6 * alone.maximum(self.maps).sum():
+                return True
         return self.is_registered(self.maps[0].flatten())
 
     def sharp(self, index: int) -> Subject:

@@ -144,6 +144,7 @@ def test_with_no_pose_in_common_a_cut_out_takes_the_old_objects_place(monkeypatc
 
     monkeypatch.setattr("cfxlib.graft.donors.POSED", 2)
     monkeypatch.setattr("cfxlib.graft.donors.PROMINENT", 1)
+    monkeypatch.setattr("cfxlib.graft.subjects.Finder.is_one_scene", False)
     at_first = red(cfxlib.Geometry().image(photos[0])[None])
     made = run(lambda images: red(images) - at_first - 0.1, photos)
     [part], bird = made.parts, jays[0].view().mask
@@ -155,6 +156,7 @@ def test_with_no_pose_in_common_a_cut_out_takes_the_old_objects_place(monkeypatc
 def test_a_model_that_reads_the_background_is_shown_to(monkeypatch, photos, least_agreement):
     monkeypatch.setattr("cfxlib.graft.donors.POSED", least_agreement)
     monkeypatch.setattr("cfxlib.graft.donors.PROMINENT", 1)
+    monkeypatch.setattr("cfxlib.graft.subjects.Finder.is_one_scene", False)
     tagged = [photo.copy() for photo in photos]
     for photo in tagged[1:]:
         ImageDraw.Draw(photo).rectangle((30, 30, 70, 70), "magenta")

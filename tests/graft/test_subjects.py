@@ -56,6 +56,22 @@ def test_frames_of_one_scene_are_lined_up_though_the_camera_moved():
     assert layout_of(frames) == "registered"
 
 
+@pytest.mark.parametrize("is_the_collar", [True, False])
+def test_where_all_matches_an_object_must_be_what_each_photo_alone_shows(
+    monkeypatch, is_the_collar
+):
+    generator = torch.Generator().manual_seed(0)
+    face, collar, wall = normalize(torch.randn(3, 384, generator=generator), dim=1)[..., None, None]
+    patches, attention = wall.repeat(4, 1, 14, 14), torch.zeros(4, 14, 14)
+    for n, left in enumerate((1, 7, 8, 7)):  # the first has moved, so nothing matches as it lies
+        patches[n, :, 2:10, left : left + 5], attention[n, 2:10, left : left + 5] = face, 1
+        patches[n, :, 11:, left : left + 5] = collar
+    monkeypatch.setattr(subjects, "patch_features", lambda *_: (patches, attention + 0.01))
+    finder = Finder(torch.zeros(4, 3, 224, 224), torch.device("cpu"))
+    finder.look_for(lambda _, grid: (grid == (collar if is_the_collar else face)).all(0).float())
+    assert finder.found_nothing == is_the_collar
+
+
 def test_small_birds_on_a_plain_ground_are_objects_though_the_ground_matches(birds):
     photos = torch.full((4, 3, 224, 224), 0.8)
     for n, (photo, bird) in enumerate(zip(photos, birds.test, strict=False)):
@@ -72,6 +88,7 @@ def test_cut_outs_are_for_several_objects_whose_surroundings_draw_attention(
     monkeypatch, birds, distractors, on_ground, layout
 ):
     monkeypatch.setattr(donors, "POSED", 2)  # no pose is ever shared
+    monkeypatch.setattr(Finder, "matches_all_over", False)  # as with photos, unlike drawings
     images = torch.stack([bird.view().image for bird in birds.test[: 1 + distractors]])
     finder = Finder(images, torch.device("cpu"))
     finder.grids = [(patches, on_ground + seen) for patches, seen in finder.grids]
