@@ -18,6 +18,7 @@ from cfxlib.data.dataset import Sample
 from cfxlib.data.geometry import resized, square_at
 from cfxlib.errors import CfxError
 from cfxlib.explanation import Explanation
+from cfxlib.graft.kinds import has_objects
 from cfxlib.graft.maps import bounds, pixels_of
 from cfxlib.graft.subjects import Finder
 from cfxlib.methods import resolve
@@ -177,13 +178,13 @@ def _labels(edits: list[_Edit], finder: Finder) -> dict[_Edit, str | int]:
 
     labels: dict[_Edit, str | int] = {}
     seen: dict[_Edit, Tensor] = {}
-    has_objects = not finder.found_nothing
+    can_be_off = has_objects(finder)
     for edit in edits:
         weights = normalize(resized(edit.change[None, None], SIDE).flatten(), 1, 0)
         patches, on_object = finder.patches[edit.photo], finder.maps[edit.photo]
         kinds = {p.kind for p in getattr(edit.result.details, "parts", []) if p.mask is edit.mask}
         covered = (resized(edit.mask[None, None].float(), SIDE) * on_object).sum() / on_object.sum()
-        if has_objects and "part" not in kinds and weights @ on_object.flatten() < 0.15:
+        if can_be_off and "part" not in kinds and weights @ on_object.flatten() < 0.15:
             labels[edit] = WHOLE if "object" in kinds else OFF_OBJECT
         elif "object" in kinds or covered > 0.7:
             labels[edit] = WHOLE

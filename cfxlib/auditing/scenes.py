@@ -9,6 +9,7 @@ from torch.nn.functional import max_pool2d, pad
 from cfxlib.data.dataset import Sample
 from cfxlib.data.geometry import blurred, resized
 from cfxlib.device import linear
+from cfxlib.graft.kinds import has_objects
 from cfxlib.graft.maps import ramp, without
 from cfxlib.graft.subjects import Finder
 from cfxlib.models.classifier import Classifier
@@ -40,7 +41,7 @@ class Scenes:
         self.finder = Finder(self.images, clf.device)
         self.objects = self.finder.maps > 0.25  # (N, SIDE, SIDE)
         sizes = self.objects.float().mean((1, 2))
-        self.has_objects = not self.finder.found_nothing and 0 < sizes.median() < 0.85
+        self.has_objects = has_objects(self.finder) and 0 < sizes.median() < 0.85
         if not self.has_objects:  # anything but the edges may be what the class is about
             self.objects = INNER.expand_as(self.objects)
 

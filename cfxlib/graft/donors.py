@@ -1,4 +1,4 @@
-"""What kind of pictures these are, and which distractors have most to give."""
+"""How the distractors are to be laid on the query, and which have most to give."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cfxlib.graft.align import match
 from cfxlib.graft.cut_outs import purity, refocus
+from cfxlib.graft.kinds import evenness, is_one_scene, prominence
 from cfxlib.graft.maps import sampled
 from cfxlib.graft.regions import slide
 from cfxlib.graft.subjects import Finder, Subject
@@ -58,8 +59,8 @@ def _fitness(finder: Finder, seed: int) -> tuple[Layout, Tensor]:
     query, *others = finder.rough
     # An object that draws most attention has a good outline and a face to match, in any pose.
     # Its photos may still match all over, if most of each is sky.
-    stands_out = finder.prominence > PROMINENT
-    if (finder.is_one_scene and not stands_out) or finder.evenness > EVEN:
+    stands_out = prominence(finder) > PROMINENT
+    if (is_one_scene(finder) and not stands_out) or evenness(finder) > EVEN:
         slid = [sampled(image, slide(query.image, image)) for image in finder.images[1:]]
         return "registered", -3 * (torch.stack(slid) - query.image).abs().mean((1, 2, 3))
     agreements = torch.tensor([match(query, other, seed).agreement for other in others])

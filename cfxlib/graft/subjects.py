@@ -24,7 +24,6 @@ from cfxlib.graft.maps import (
 from cfxlib.models.parts import (
     FINE_SIDE,
     SIDE,
-    objectness,
     patch_features,
     shared_object,
     shared_objectness,
@@ -135,50 +134,6 @@ class Finder:
             return 0
         agreed = resized(agreed[None, None], self.images.shape[2:])[0, 0]
         return ramp(blurred(agreed, 0.7 * max(agreed.shape) / SIDE), 0.6, 0.8)
-
-    def is_registered(self, weights: Tensor | float = 1.0) -> bool:
-        """Whether places match as they lie, with nothing to align: so in scans and textures.
-
-        `weights` (patches,) say which places of the first photo count.
-        """
-        in_place = (weights * self.cosines.diagonal(dim1=1, dim2=2)).mean(1)
-        in_place /= (weights * self.cosines.amax(2)).mean(1)
-        return bool(in_place.median() > 0.75)  # about 0.5 for animals, and 0.9 for scans
-
-    @property
-    def evenness(self) -> float:
-        """How like the rest a usual photo's oddest place is: 0.4 for an object, 0.8 in textures."""
-        places = avg_pool2d(self.patches.mT.unflatten(2, (SIDE, SIDE)), 3, 1).flatten(2)
-        places = normalize(places, dim=1)  # (N, D, places)
-        return float((normalize(places.mean(2))[:, None] @ places).amin(2).median())
-
-    @property
-    def prominence(self) -> float:
-        """The objects' share of the attention: 0.8 for large animals, 0.6 for bees on flowers."""
-        attention = torch.stack([grid[1] for grid in self.grids])
-        return float(((attention * self.maps).sum((1, 2)) / attention.sum((1, 2))).mean())
-
-    @property
-    def matches_all_over(self) -> bool:
-        """Whether every place of the first photo has a close match somewhere in most others."""
-        return bool(self.cosines.amax(2).mean(1).median() > 0.8)  # about 0.5 for animals
-
-    @property
-    def is_one_scene(self) -> bool:
-        """Whether places match, as they lie or not: so in scans, and in a webcam's frames."""
-        return self.matches_all_over or self.is_registered()
-
-    @property
-    def found_nothing(self) -> bool:
-        """Whether what was found is no object: it matches as it lies, or was picked by chance.
-
-        Where all matches, a collar is as likely as the face, though no photo alone would pick it.
-        """
-        if self.matches_all_over:
-            alone = objectness(*map(torch.stack, zip(*self.grids, strict=True)))
-            if alone.minimum(self.maps).sum() < 0.6 * alone.maximum(self.maps).sum():
-                return True
-        return self.is_registered(self.maps[0].flatten())
 
     def sharp(self, index: int) -> Subject:
         """A second look, close up, so that a small bird has as many patches as a large one."""

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 from torchvision.transforms.functional import to_tensor
 
 from cfxlib import Geometry
-from cfxlib.graft import donors, subjects
+from cfxlib.graft import donors, kinds, subjects
 from cfxlib.graft.donors import choose_donors
 from cfxlib.graft.subjects import Finder
 
@@ -52,7 +52,7 @@ def test_frames_of_one_scene_are_lined_up_though_the_camera_moved():
     scene = torch.cat([scene, scene.flip(0, 2)], 1)
     frames = [scene[:, 60 + 35 * n :, 165 - 35 * n :][:, :224, :224] for n in (0, 2, 3, 2)]
     finder = Finder(torch.stack(frames), torch.device("cpu"))
-    assert not finder.is_registered() and finder.evenness < donors.EVEN
+    assert not kinds.is_registered(finder) and kinds.evenness(finder) < donors.EVEN
     assert layout_of(frames) == "registered"
 
 
@@ -69,7 +69,7 @@ def test_where_all_matches_an_object_must_be_what_each_photo_alone_shows(
     monkeypatch.setattr(subjects, "patch_features", lambda *_: (patches, attention + 0.01))
     finder = Finder(torch.zeros(4, 3, 224, 224), torch.device("cpu"))
     finder.look_for(lambda _, grid: (grid == (collar if is_the_collar else face)).all(0).float())
-    assert finder.found_nothing == is_the_collar
+    assert kinds.has_objects(finder) != is_the_collar
 
 
 def test_small_birds_on_a_plain_ground_are_objects_though_the_ground_matches(birds):
@@ -77,7 +77,7 @@ def test_small_birds_on_a_plain_ground_are_objects_though_the_ground_matches(bir
     for n, (photo, bird) in enumerate(zip(photos, birds.test, strict=False)):
         view, start = bird.view(Geometry(90, 90)), 10 + 38 * n
         photo[:, start : start + 90, 60:150] = view.image.where(view.mask, 0.8)
-    assert Finder(photos, torch.device("cpu")).is_registered()
+    assert kinds.is_registered(Finder(photos, torch.device("cpu")))
     assert layout_of(list(photos)) == "posed"
 
 
@@ -88,7 +88,7 @@ def test_cut_outs_are_for_several_objects_whose_surroundings_draw_attention(
     monkeypatch, birds, distractors, on_ground, layout
 ):
     monkeypatch.setattr(donors, "POSED", 2)  # no pose is ever shared
-    monkeypatch.setattr(Finder, "matches_all_over", False)  # as with photos, unlike drawings
+    monkeypatch.setattr(kinds, "matches_all_over", lambda _: False)  # drawings do, unlike photos
     images = torch.stack([bird.view().image for bird in birds.test[: 1 + distractors]])
     finder = Finder(images, torch.device("cpu"))
     finder.grids = [(patches, on_ground + seen) for patches, seen in finder.grids]
