@@ -15,7 +15,7 @@ from cfxlib.graft.search import Search
 from cfxlib.graft.subjects import Finder
 
 MARKS = 4  # how many of a distractor's are tried
-RELIT = 1.5  # the most by which a distractor is brightened or dimmed
+RELIT = 1.5  # a greater factor between two pictures is evidence, and not their exposure
 
 
 def slide(query: Tensor, donor: Tensor) -> Tensor:
@@ -38,7 +38,8 @@ def exposure(query: Tensor, donor: Tensor) -> Tensor:
     """The factors (3, 1, 1) that give a lined-up donor the query's light, which no mark sways."""
     pair = blurred(torch.stack([query, donor]), max(query.shape) / 75).flatten(2)
     ratios = (pair[0] / pair[1]).where(pair.amin(0) > 0.08, torch.nan)
-    return ratios.nanmedian(1).values.nan_to_num(1).clamp(1 / RELIT, RELIT)[:, None, None]
+    gain = ratios.nanmedian(1).values.nan_to_num(1)[:, None, None]
+    return gain if gain.maximum(1 / gain).max() < RELIT else torch.ones_like(gain)
 
 
 def lined_up(canvas: Canvas, finder: Finder, donor: int) -> Sheet:

@@ -31,7 +31,8 @@ def test_the_exposure_is_found_though_there_is_a_mark_and_a_black_surround():
     donor = query / gain
     donor[:, 60:80, 60:80] = 1
     assert torch.allclose(exposure(query, donor), gain, atol=0.01)
-    assert exposure(0 * query, donor).equal(torch.ones(3, 1, 1))
+    for too_dark in (0 * query, 0.4 * query):
+        assert exposure(too_dark, donor).equal(torch.ones(3, 1, 1))
 
 
 def test_marks_come_strongest_first_and_a_faint_bridge_does_not_join_them():
