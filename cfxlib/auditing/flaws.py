@@ -51,9 +51,15 @@ def _near(small: Tensor, known: Tensor) -> Iterator[tuple[int, int]]:
 
 
 def _is_copy(image: Tensor, other: Tensor) -> bool:
-    """Whether two pictures differ by far less than their own detail. Two blue skies do not."""
+    """Whether two pictures differ by far less than their own detail, and nowhere by much.
+
+    Two blue skies fail the first test, and a fixed camera's frames of two things the second.
+    """
     detail = (image - blurred(image, 2)).norm()
-    return any((image - one).norm() <= 0.35 * detail + 1e-3 for one in (other, other.flip(2)))
+    return any(
+        gap.norm() <= 0.35 * detail + 1e-3 and blurred(gap, 1).abs().max() < 0.12
+        for gap in (image - other, image - other.flip(2))
+    )
 
 
 def doubted_labels(census: Census) -> list[Mistake]:
