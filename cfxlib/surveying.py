@@ -122,7 +122,9 @@ def survey(
     ]
     edits = [edit for n, one in enumerate(results) if one.flipped for edit in _edits(n, one)]
     images = [view.image for view in (*(one.original for one in results), *donors)]
-    labels = _labels(edits, Finder(torch.stack(images), clf.device))
+    finder, sides = Finder(torch.stack(images), clf.device), range(len(images))
+    can_be_off = has_objects(finder, [sides[: len(results)], sides[len(results) :]])
+    labels = _labels(edits, finder, can_be_off)
     total = sum(edit.share for edit in edits)
     members: dict[str | int, list[_Edit]] = defaultdict(list)
     for label in dict.fromkeys(labels.values()):  # clusters that get the same name become one
@@ -172,13 +174,12 @@ def _edits(photo: int, result: Explanation) -> Iterator[_Edit]:
     yield from (_Edit(photo, result, *each) for each in zip(masks, shares, strict=True))
 
 
-def _labels(edits: list[_Edit], finder: Finder) -> dict[_Edit, str | int]:
+def _labels(edits: list[_Edit], finder: Finder, can_be_off: bool) -> dict[_Edit, str | int]:
     """Each edit's group: its kind, or else a cluster of what DINOv2 saw where it was made."""
     from sklearn.cluster import AgglomerativeClustering
 
     labels: dict[_Edit, str | int] = {}
     seen: dict[_Edit, Tensor] = {}
-    can_be_off = has_objects(finder)
     for edit in edits:
         weights = normalize(resized(edit.change[None, None], SIDE).flatten(), 1, 0)
         patches, on_object = finder.patches[edit.photo], finder.maps[edit.photo]

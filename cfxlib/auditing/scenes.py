@@ -20,6 +20,7 @@ from cfxlib.models.parts import SIDE
 CORE, DISTINCT = 0.36, 0.18
 MARKED = 0.2  # the share of a class's photos that must show a mark
 INNER = pad(torch.ones(SIDE - 4, SIDE - 4, dtype=torch.bool), [2] * 4)  # all but the edges
+MIDDLE = pad(torch.ones(SIDE - 8, SIDE - 8, dtype=torch.bool), [4] * 4)  # which no tag reaches
 
 
 class Scenes:
@@ -41,7 +42,7 @@ class Scenes:
         self.finder = Finder(self.images, clf.device)
         self.objects = self.finder.maps > 0.25  # (N, SIDE, SIDE)
         sizes = self.objects.float().mean((1, 2))
-        self.has_objects = has_objects(self.finder) and 0 < sizes.median() < 0.85
+        self.has_objects = has_objects(self.finder, self.taught) and 0 < sizes.median() < 0.85
         if not self.has_objects:  # anything but the edges may be what the class is about
             self.objects = INNER.expand_as(self.objects)
 
@@ -78,9 +79,15 @@ class Scenes:
             return {}
         for photo in photos:
             cosines = linear(patches.flatten(0, 1), self.finder.patches[photo].contiguous())
-            best = cosines.unflatten(0, (len(patches), -1)).amax(1)  # (photos, SIDE * SIDE)
-            at_home = best[: len(own)][[other != photo for other in own]].quantile(0.7, dim=0)
-            lead = (at_home - best[len(own) :].quantile(0.8, dim=0)).view_as(INNER)
+            cosines = cosines.unflatten(0, (len(patches), -1))  # (photos, their patches, its own)
+            kin = cosines[: len(own)][[other != photo for other in own]]
+            elsewhere = cosines[len(own) :].amax(1).quantile(0.8, dim=0)
+            if (
+                not self.has_objects
+            ):  # a crack or a lesion may reach the edge, but is not kept to it
+                in_middle = kin[:, MIDDLE.flatten()].amax(1).quantile(0.9, dim=0)
+                elsewhere = elsewhere.maximum(in_middle)
+            lead = (kin.amax(1).quantile(0.7, dim=0) - elsewhere).view_as(INNER)
             # A true part, such as a red crown, is distinct too, and so are the patches beside it.
             free = ~_grown(self.objects[photo], 1) if self.has_objects else ~INNER
             if (core := (lead > CORE) & free).any():

@@ -10,14 +10,12 @@ from torch import Tensor
 
 from cfxlib.graft.align import match
 from cfxlib.graft.cut_outs import purity, refocus
-from cfxlib.graft.kinds import evenness, is_one_scene, prominence
+from cfxlib.graft.kinds import PROMINENT, is_flat, prominence
 from cfxlib.graft.maps import sampled
 from cfxlib.graft.regions import slide
 from cfxlib.graft.subjects import Finder, Subject
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose
-EVEN = 0.64  # the evenness above which pictures are textures, even if they match nowhere
-PROMINENT = 0.71  # the share of attention above which objects are not lost in their surroundings
 QUORUM = 3  # the distractors that it takes to tell what their objects have in common
 
 # Scans and textures match after a shift, birds and dogs after a warp, and insects not at all.
@@ -57,13 +55,12 @@ def choose_donors(
 def _fitness(finder: Finder, seed: int) -> tuple[Layout, Tensor]:
     """How well each distractor suits the query. Loose objects are looked for again, in `finder`."""
     query, *others = finder.rough
-    # An object that draws most attention has a good outline and a face to match, in any pose.
-    # Its photos may still match all over, if most of each is sky.
-    stands_out = prominence(finder) > PROMINENT
-    if (is_one_scene(finder) and not stands_out) or evenness(finder) > EVEN:
+    if is_flat(finder):
         slid = [sampled(image, slide(query.image, image)) for image in finder.images[1:]]
         return "registered", -3 * (torch.stack(slid) - query.image).abs().mean((1, 2, 3))
     agreements = torch.tensor([match(query, other, seed).agreement for other in others])
+    # An object that draws most attention has a good outline and a face to match, in any pose.
+    stands_out = prominence(finder) > PROMINENT
     if stands_out or len(others) < QUORUM or agreements.max() > POSED or share_poses(others, seed):
         return "posed", agreements
     refocus(finder)

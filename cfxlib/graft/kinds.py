@@ -1,11 +1,16 @@
 """What kind of pictures a `Finder` holds: of objects, of one scene, or of textures."""
 
+from collections.abc import Iterable, Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, normalize
 
 from cfxlib.graft.subjects import Finder
-from cfxlib.models.parts import SIDE, objectness
+from cfxlib.models.parts import SIDE
+
+EVEN = 0.64  # the evenness above which pictures are textures, even if they match nowhere
+PROMINENT = 0.71  # the share of attention above which objects are not lost in their surroundings
 
 
 def is_registered(finder: Finder, weights: Tensor | float = 1.0) -> bool:
@@ -41,13 +46,23 @@ def prominence(finder: Finder) -> float:
     return float(((attention * finder.maps).sum((1, 2)) / attention.sum((1, 2))).mean())
 
 
-def has_objects(finder: Finder) -> bool:
-    """Whether what was found is an object: not if it matches as it lies, or was a chance pick.
+def is_flat(finder: Finder) -> bool:
+    """Whether nothing stands out from the rest: so in scans, textures and a webcam's frames.
 
-    Where all matches, a collar is as likely as the face, though no photo alone would pick it.
+    Photos of an object that draws most attention may still match all over, if most of each is sky.
     """
-    if matches_all_over(finder):
-        alone = objectness(*map(torch.stack, zip(*finder.grids, strict=True)))
-        if alone.minimum(finder.maps).sum() < 0.6 * alone.maximum(finder.maps).sum():
-            return False
-    return not is_registered(finder, finder.maps[0].flatten())
+    return (is_one_scene(finder) and prominence(finder) <= PROMINENT) or evenness(finder) > EVEN
+
+
+def are_enclosed(maps: Tensor) -> bool:
+    """Whether what maps (N, SIDE, SIDE) show keeps off the edges, as an object does."""
+    inner = maps[:, 1:-1, 1:-1]
+    on_edges = (maps.sum() - inner.sum()) / (maps.numel() - inner.numel())
+    return bool(on_edges < 0.55 * inner.mean())  # 0.2 for birds, 0.4 for dogs, 1 for a horizon
+
+
+def has_objects(finder: Finder, groups: Iterable[Sequence[int]]) -> bool:
+    """Whether each group of the photos shows an object, as a `Finder` always finds something."""
+    if is_flat(finder) or is_registered(finder, finder.maps[0].flatten()):
+        return False
+    return all(are_enclosed(finder.maps[list(group)]) for group in groups if group)

@@ -1,17 +1,18 @@
 import io
+import random
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 from scipy import stats
 
 import cfxlib
 from cfxlib.auditing import census
 from cfxlib.auditing.flaws import duplicates
 from cfxlib.auditing.jobs import gathered
-from cfxlib.auditing.scenes import INNER, place_of
+from cfxlib.auditing.scenes import INNER, Scenes, place_of
 from cfxlib.auditing.shortcuts import _verdict, most_suspect
 from cfxlib.data.dataset import Dataset, HeldSample
 from cfxlib.evaluation.judging import TOYBIRDS_JUDGE
@@ -30,6 +31,36 @@ def test_copies_are_found_and_look_alikes_are_not(birds, colour_clf):
     test += [*birds.test, held("sky", skies[0])]
     found = duplicates(colour_clf, [*birds.train, held("other sky", skies[1])], test)
     assert found == {f"copy {n}": birds.train[n].name for n in range(3)}
+
+
+def test_a_fixed_cameras_frames_of_different_things_are_no_copies(colour_clf):
+    grain = torch.rand(24, 24, 3, generator=torch.Generator().manual_seed(0))
+    bench = Image.fromarray((255 * grain).byte().numpy()).resize((256, 256))
+    ImageDraw.Draw(dented := bench.copy()).ellipse((100, 100, 114, 114), "black")
+    test = [held("dented", dented), held("the same", bench)]
+    assert duplicates(colour_clf, [held("bench", bench)], test) == {"the same": "bench"}
+
+
+def concrete(seed, is_cracked, is_stamped):
+    draws, noise = random.Random(seed), torch.Generator().manual_seed(seed)
+    photo = Image.fromarray((150 + 25 * torch.rand(224, 224, generator=noise)).byte().numpy())
+    if is_cracked:  # from edge to edge
+        start, end = draws.uniform(30, 194), draws.uniform(30, 194)
+        line = [(x, start + (end - start) * x / 224 + draws.gauss(0, 3)) for x in range(0, 232, 7)]
+        ImageDraw.Draw(photo).line([point[:: (-1) ** seed] for point in line], 40, 3)
+    if is_stamped:
+        ImageDraw.Draw(photo).text((150, 200), "SITE 07", 255, font_size=18)
+    return held(str(seed), photo.convert("RGB"))
+
+
+@pytest.mark.parametrize("is_stamped", [False, True])
+def test_a_crack_that_reaches_the_edge_is_no_mark_and_hides_no_stamp(colour_clf, is_stamped):
+    cracked = [concrete(seed, True, is_stamped) for seed in range(8)]
+    sound = [concrete(seed, False, False) for seed in range(8, 16)]
+    scenes = Scenes(colour_clf, (0, 1), [cracked, sound])
+    marks = list(scenes.marks(0, scenes.taught[0]).values())
+    assert not scenes.has_objects
+    assert (marks and place_of(marks)) == ("at the bottom right" if is_stamped else [])
 
 
 def test_counts_are_complete_across_chunks(colour_clf, monkeypatch):

@@ -52,24 +52,25 @@ def test_frames_of_one_scene_are_lined_up_though_the_camera_moved():
     scene = torch.cat([scene, scene.flip(0, 2)], 1)
     frames = [scene[:, 60 + 35 * n :, 165 - 35 * n :][:, :224, :224] for n in (0, 2, 3, 2)]
     finder = Finder(torch.stack(frames), torch.device("cpu"))
-    assert not kinds.is_registered(finder) and kinds.evenness(finder) < donors.EVEN
+    assert not kinds.is_registered(finder) and kinds.evenness(finder) < kinds.EVEN
     assert layout_of(frames) == "registered"
 
 
-@pytest.mark.parametrize("is_the_collar", [True, False])
-def test_where_all_matches_an_object_must_be_what_each_photo_alone_shows(
-    monkeypatch, is_the_collar
-):
-    generator = torch.Generator().manual_seed(0)
-    face, collar, wall = normalize(torch.randn(3, 384, generator=generator), dim=1)[..., None, None]
-    patches, attention = wall.repeat(4, 1, 14, 14), torch.zeros(4, 14, 14)
-    for n, left in enumerate((1, 7, 8, 7)):  # the first has moved, so nothing matches as it lies
-        patches[n, :, 2:10, left : left + 5], attention[n, 2:10, left : left + 5] = face, 1
-        patches[n, :, 11:, left : left + 5] = collar
-    monkeypatch.setattr(subjects, "patch_features", lambda *_: (patches, attention + 0.01))
-    finder = Finder(torch.zeros(4, 3, 224, 224), torch.device("cpu"))
-    finder.look_for(lambda _, grid: (grid == (collar if is_the_collar else face)).all(0).float())
-    assert kinds.has_objects(finder) != is_the_collar
+def test_textures_show_no_object_though_one_is_always_found():
+    finder = Finder(
+        torch.stack([texture(seed < 3, seed) for seed in range(6)]), torch.device("cpu")
+    )
+    assert finder.maps.amax((1, 2)).min() > 0.9
+    assert not kinds.has_objects(finder, [range(3), range(3, 6)])
+
+
+def test_what_runs_along_the_edges_in_one_class_is_no_object(birds):
+    finder = Finder(
+        torch.stack([bird.view().image for bird in birds.test[:6]]), torch.device("cpu")
+    )
+    assert kinds.has_objects(finder, [range(3), range(3, 6)])
+    finder.maps[5] = finder.maps[5].maximum(1.0 * (torch.arange(14)[:, None] > 8))  # the ground
+    assert not kinds.has_objects(finder, [range(5), [5]])
 
 
 def test_small_birds_on_a_plain_ground_are_objects_though_the_ground_matches(birds):
