@@ -144,7 +144,8 @@ class Explanation:
         record = self.details.record()
         for name in ("edits", "parts") if self.used else ():
             for step in record.get(name, []):
-                step["distractor"] = self.used[step["distractor"]]
+                if step["distractor"] is not None:
+                    step["distractor"] = self.used[step["distractor"]]
         change = (self.image - self.original.image).abs()
         names = ("source", "target", "flipped", "reason", "probability", "pixel_flip", "notes")
         return record | {

@@ -34,7 +34,7 @@ class Sheet:
     """A distractor laid over the query. Every map is (H, W)."""
 
     donor: int  # which of the images; the query is 0
-    kind: str  # "part", "object", "background" or "region"
+    kind: str  # "part", "object", "background", "region" or "removal"
     points: Tensor  # where in the distractor each pixel comes from
     colours: Tensor  # (3, H, W): what is there
     paste: Tensor  # how much of it shows
@@ -203,9 +203,12 @@ class Canvas:
             size = right - left, bottom - top
             steps = (max(2, round(side * min(1, LONGEST / max(size)))) for side in size[::-1])
             maps = torch.stack([erase, paste, sheet.points.real, sheet.points.imag, *backdrop])
-            erase, paste, x, y, *filling = sampled(maps, lattice(bounds(used), *steps))
+            erase, paste, x, y, *filling = sampled(maps, places := lattice(bounds(used), *steps))
             alpha = erase + paste - erase * paste
-            colours = sheet.gain * original(sheet.donor).colours(torch.complex(x, y))
+            if sheet.donor:
+                colours = sheet.gain * original(sheet.donor).colours(torch.complex(x, y))
+            else:
+                colours = query.emptied(sheet.paste, places)
             patch = torch.stack(filling).lerp(colours, paste / alpha.clamp(min=1e-6))
             layer = (
                 open_photo(patch.clamp(0, 1)),

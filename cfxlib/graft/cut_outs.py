@@ -30,7 +30,7 @@ def refocus(finder: Finder) -> None:
 
     def objectness(index: int, patches: Tensor) -> Tensor:
         unit = normalize(patches, dim=0)  # (D, side, side)
-        level = _levelled(kinship(unit.flatten(1).T.contiguous(), objects, index)).view_as(unit[0])
+        level = levelled(kinship(unit.flatten(1).T.contiguous(), objects, index)).view_as(unit[0])
         return grown_from(unit, level > 0.7, level < 0.45) * ramp(level, 0.35, 0.6)
 
     finder.look_for(objectness)
@@ -44,7 +44,7 @@ def purity(finder: Finder, index: int, subject: Subject) -> float:
 
 def heart(finder: Finder) -> Tensor:
     """(H, W): where the query is most like the others' objects. Attention strays to petals."""
-    level = _levelled(kinship(finder.patches[0].contiguous(), finder.rough, 0))
+    level = levelled(kinship(finder.patches[0].contiguous(), finder.rough, 0))
     weights = ramp(level, 0.4, 1).view_as(finder.maps[0]) + 1e-6
     return resized(weights[None, None], finder.images.shape[2:])[0, 0]
 
@@ -75,7 +75,7 @@ def covering(old: Tensor, room: Tensor, donor: Subject, radius: float) -> Tensor
     return moved(pixels_of(old) - lattice(frame(old), *cells).flatten()[place], *moves[move])
 
 
-def _levelled(values: Tensor) -> Tensor:
+def levelled(values: Tensor) -> Tensor:
     """From 0 at the usual lows to 1 at the highs, which no single value sets."""
     low = values.quantile(0.1)
     return (values - low) / (values.topk(4).values[-1] - low + 1e-6)

@@ -10,16 +10,17 @@ from torch import Tensor
 
 from cfxlib.graft.align import match
 from cfxlib.graft.cut_outs import purity, refocus
-from cfxlib.graft.kinds import PROMINENT, is_flat, prominence
+from cfxlib.graft.kinds import AKIN, PROMINENT, QUORUM, affinity, is_flat, prominence
 from cfxlib.graft.maps import sampled
+from cfxlib.graft.presence import are_bare, look_apart
 from cfxlib.graft.regions import slide
 from cfxlib.graft.subjects import Finder, Subject
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose
-QUORUM = 3  # the distractors that it takes to tell what their objects have in common
 
 # Scans and textures match after a shift, birds and dogs after a warp, and insects not at all.
-Layout = Literal["registered", "posed", "loose"]
+# A dog is unlike birds, and a view with no animal in it is bare.
+Layout = Literal["registered", "posed", "loose", "unlike", "bare"]
 
 
 @dataclass(frozen=True)
@@ -53,24 +54,40 @@ def choose_donors(
 
 
 def _fitness(finder: Finder, seed: int) -> tuple[Layout, Tensor]:
-    """How well each distractor suits the query. Loose objects are looked for again, in `finder`."""
-    query, *others = finder.rough
+    """How well each distractor suits the query. Objects may be looked for again, in `finder`."""
+    if are_bare(finder):
+        look_apart(finder)
+        return "bare", _closeness(finder)
     if is_flat(finder):
-        slid = [sampled(image, slide(query.image, image)) for image in finder.images[1:]]
-        return "registered", -3 * (torch.stack(slid) - query.image).abs().mean((1, 2, 3))
+        return "registered", _closeness(finder)
+    query, *others = finder.rough
     agreements = torch.tensor([match(query, other, seed).agreement for other in others])
     # An object that draws most attention has a good outline and a face to match, in any pose.
-    stands_out = prominence(finder) > PROMINENT
-    if stands_out or len(others) < QUORUM or agreements.max() > POSED or share_poses(others, seed):
-        return "posed", agreements
-    refocus(finder)
-    # A whole object will move, so it should be large, clean and not cut by the frame.
-    enough = 0.18 * max(query.mask.shape)
+    is_clear = prominence(finder) > PROMINENT or len(others) < QUORUM
+    if not (is_clear or agreements.max() > POSED or share_poses(others, seed)):
+        refocus(finder)
+        return "loose", _wholeness(finder)
+    if affinity(finder) < AKIN:
+        look_apart(finder)
+        return "unlike", _wholeness(finder)
+    return "posed", agreements
+
+
+def _closeness(finder: Finder) -> Tensor:
+    """How little each distractor differs from the query, once they are lined up."""
+    query, *others = finder.images
+    slid = torch.stack([sampled(other, slide(query, other)) for other in others])
+    return -3 * (slid - query).abs().mean((1, 2, 3))
+
+
+def _wholeness(finder: Finder) -> Tensor:
+    """How fit each one's object is to move whole: large, clean and not cut by the frame."""
+    enough = 0.18 * max(finder.images.shape[2:])
     merits = [
         0.05 * min(1, one.radius / enough) + 0.7 * purity(finder, n, one) - 0.1 * one.cut
         for n, one in enumerate(finder.rough[1:], 1)
     ]
-    return "loose", torch.tensor(merits)
+    return torch.tensor(merits)
 
 
 def share_poses(objects: Sequence[Subject], seed: int) -> bool:

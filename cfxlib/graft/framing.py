@@ -11,14 +11,25 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
-from cfxlib.data.geometry import Box, blurred
+from cfxlib.data.geometry import Box, blurred, resized
 from cfxlib.data.photos import open_photo
 from cfxlib.errors import CfxError
-from cfxlib.graft.maps import bounds, inset, pixels_of, ramp, sampled, stride
+from cfxlib.graft.maps import (
+    bounds,
+    frame,
+    inset,
+    lattice,
+    pixels_of,
+    ramp,
+    regrown,
+    sampled,
+    stride,
+)
 
 Window = tuple[slice, slice]  # rows and columns
 Within = Box | Path | Image.Image | np.ndarray | Tensor | None
 
+FINEST = 768  # pixels along a picture in which a hole is filled
 WIDEST = 0.4  # how far a graft may go on past the model's view, as a share of that view's side
 
 
@@ -59,6 +70,13 @@ class Original:
     def picture(self) -> Tensor:
         """The box (3, H, W), read as a graft's pieces are."""
         return self.colours(pixels_of(torch.empty(self.shape)))
+
+    def emptied(self, mask: Tensor, points: Tensor) -> Tensor:
+        """As `colours`, with what is under a mask of the picture's filled in, at a finer grain."""
+        zoom = min(max((self.crop[2] - self.crop[0]) / self.shape[1], 1), FINEST / max(self.shape))
+        shape = [round(zoom * side) for side in self.shape]
+        fine = self.colours(lattice(frame(mask), *shape))
+        return sampled(regrown(fine, resized(mask[None, None], shape)[0, 0]), zoom * points)
 
     def widened(self, mask: Tensor) -> tuple["Original", Window]:
         """With the photo's margins on each side that a mask is near, and where the old box lies."""

@@ -62,7 +62,8 @@ def graft(
             handicaps=chosen.handicaps,
             margins={(): job.margin},
         )
-        used = {1 + order.index(part.distractor) for made in found for part in made.parts}
+        sources = {part.distractor for made in found for part in made.parts}
+        used = {number for number, place in enumerate(order, 1) if place in sources}
         made = job.first_true_flip(search, offer(search, finder, chosen, donors, used, seed))
         if found and (made.reason or any(made.image.equal(other.image) for other in found)):
             break

@@ -136,7 +136,7 @@ class Job:
         logits = _logits(self.clf, torch.stack([*previews, image]))
         parts = [
             Part(
-                distractor=self.order[sheet.donor - 1],
+                distractor=self.order[sheet.donor - 1] if sheet.donor else None,
                 kind=sheet.kind,
                 box=query.enclose(mask),
                 area=float((changed & mask[view]).float().mean()),

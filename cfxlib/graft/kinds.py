@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 
-import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, normalize
 
@@ -10,27 +9,21 @@ from cfxlib.graft.subjects import Finder
 from cfxlib.models.parts import SIDE
 
 EVEN = 0.64  # the evenness above which pictures are textures, even if they match nowhere
+AKIN = 0.28  # the affinity below which no part of the others' objects has its like in the first
+QUORUM = 3  # the distractors that it takes to tell what their objects have in common
 PROMINENT = 0.71  # the share of attention above which objects are not lost in their surroundings
 
 
-def is_registered(finder: Finder, weights: Tensor | float = 1.0) -> bool:
-    """Whether places match as they lie, with nothing to align: so in scans and textures.
-
-    `weights` (patches,) say which places of the first photo count.
-    """
-    in_place = (weights * finder.cosines.diagonal(dim1=1, dim2=2)).mean(1)
-    in_place /= (weights * finder.cosines.amax(2)).mean(1)
-    return bool(in_place.median() > 0.75)  # about 0.5 for animals, and 0.9 for scans
+def same_scene(finder: Finder) -> Tensor:
+    """For each other photo, whether places match, as they lie or not: so in scans and frames."""
+    anywhere = finder.nearest.mean(1)  # about 0.5 for animals, and as they lie half of that
+    return (anywhere > 0.8) | (finder.cosines.diagonal(dim1=1, dim2=2).mean(1) > 0.75 * anywhere)
 
 
-def matches_all_over(finder: Finder) -> bool:
-    """Whether every place of the first photo has a close match somewhere in most others."""
-    return bool(finder.cosines.amax(2).mean(1).median() > 0.8)  # about 0.5 for animals
-
-
-def is_one_scene(finder: Finder) -> bool:
-    """Whether places match, as they lie or not: so in scans, and in a webcam's frames."""
-    return matches_all_over(finder) or is_registered(finder)
+def fixity(finder: Finder) -> float:
+    """How well the first photo's object matches the others as it lies: 0.3 for a bird."""
+    weights = normalize(finder.maps[0].flatten(), 1, 0)
+    return float((finder.cosines.diagonal(dim1=1, dim2=2) @ weights).median())
 
 
 def evenness(finder: Finder) -> float:
@@ -42,27 +35,37 @@ def evenness(finder: Finder) -> float:
 
 def prominence(finder: Finder) -> float:
     """The objects' share of the attention: 0.8 for large animals, 0.6 for bees on flowers."""
-    attention = torch.stack([grid[1] for grid in finder.grids])
-    return float(((attention * finder.maps).sum((1, 2)) / attention.sum((1, 2))).mean())
+    return float((normalize(finder.attention, 1) * finder.maps.flatten(1)).sum(1).mean())
 
 
 def is_flat(finder: Finder) -> bool:
     """Whether nothing stands out from the rest: so in scans, textures and a webcam's frames.
 
     Photos of an object that draws most attention may still match all over, if most of each is sky.
+    But one that never moves, like a product under a fixed camera, is only a part of the scene.
     """
-    return (is_one_scene(finder) and prominence(finder) <= PROMINENT) or evenness(finder) > EVEN
+    is_one_scene = bool(same_scene(finder).float().median()) and prominence(finder) <= PROMINENT
+    return is_one_scene or fixity(finder) > 0.82 or evenness(finder) > EVEN
 
 
-def are_enclosed(maps: Tensor) -> bool:
-    """Whether what maps (N, SIDE, SIDE) show keeps off the edges, as an object does."""
+def sprawl(maps: Tensor) -> float:
+    """Of maps (N, SIDE, SIDE), the edges against the rest: 0.2 for birds, and 1 for a horizon."""
     inner = maps[:, 1:-1, 1:-1]
-    on_edges = (maps.sum() - inner.sum()) / (maps.numel() - inner.numel())
-    return bool(on_edges < 0.55 * inner.mean())  # 0.2 for birds, 0.4 for dogs, 1 for a horizon
+    return float((maps.sum() - inner.sum()) / (maps.numel() - inner.numel()) / inner.mean())
+
+
+def affinity(finder: Finder) -> float:
+    """How well the others' objects match the first photo: 0.6 among birds, 0.2 if it is a dog's."""
+    weights = normalize(finder.maps.flatten(1) * finder.attention, 1)[1:]
+    return float((finder.cosines.amax(1) * weights).sum(1).median())
+
+
+def familiarity(finder: Finder) -> float:
+    """The other way round: how well what draws attention in the first photo matches the others."""
+    return float((finder.nearest @ normalize(finder.attention[0], 1, 0)).median())
 
 
 def has_objects(finder: Finder, groups: Iterable[Sequence[int]]) -> bool:
     """Whether each group of the photos shows an object, as a `Finder` always finds something."""
-    if is_flat(finder) or is_registered(finder, finder.maps[0].flatten()):
-        return False
-    return all(are_enclosed(finder.maps[list(group)]) for group in groups if group)
+    are_enclosed = (sprawl(finder.maps[list(group)]) < 0.55 for group in groups if group)
+    return not is_flat(finder) and all(are_enclosed)

@@ -161,10 +161,14 @@ def mirrored_in(hole: Tensor) -> Tensor:
     return points.where(sampled(hole[None].float(), points)[0] < 0.5, edge)
 
 
+def _hole(mask: Tensor) -> Tensor:
+    """The pixels that a soft mask may have touched, whose colours are not its surroundings'."""
+    return blurred(mask, 1.5 * max(mask.shape) / 224) >= 0.05
+
+
 def without(image: Tensor, mask: Tensor) -> Tensor:
     """The image with a mask's hole filled: the colours around it, and their grain mirrored in."""
-    unit = max(mask.shape) / 224
-    known = blurred(mask, 1.5 * unit) < 0.05
+    unit, known = max(mask.shape) / 224, ~_hole(mask)
     if not known.any():
         return image
     weighted = _weighted(image, known)
@@ -173,3 +177,13 @@ def without(image: Tensor, mask: Tensor) -> Tensor:
         total = blurred(weighted, sigma * unit)
         smooth = (total[:3] + 0.02 * smooth) / (total[3] + 0.02)
     return (smooth + sampled(image - smooth, mirrored_in(~known))).clamp(0, 1)
+
+
+def regrown(image: Tensor, mask: Tensor) -> Tensor:
+    """As `without`, for a wide hole: where there was nothing to mirror, the filling is mirrored."""
+    for _ in range(4):
+        image, points = without(image, mask), mirrored_in(_hole(mask))
+        is_streak = (points == points.roll(1, 0)) | (points == points.roll(1, 1))
+        if not (mask := mask * (is_streak | (inset(points, frame(mask), 1e-3) == 0))).any():
+            break
+    return image

@@ -9,7 +9,7 @@ from torch.nn.functional import avg_pool2d
 
 from cfxlib.data.geometry import blurred
 from cfxlib.graft.blend import Canvas, Piece, Sheet
-from cfxlib.graft.kinds import is_one_scene
+from cfxlib.graft.kinds import same_scene
 from cfxlib.graft.maps import frame, inset, pixels_of, ramp, sampled
 from cfxlib.graft.search import Search
 from cfxlib.graft.subjects import Finder
@@ -44,9 +44,10 @@ def exposure(query: Tensor, donor: Tensor) -> Tensor:
 
 def lined_up(canvas: Canvas, finder: Finder, donor: int) -> Sheet:
     """A distractor in the query's place and light. It fades out where it ends."""
-    points = slide(canvas.image, image := finder.images[donor])
+    query, image = finder.images[0], finder.images[donor]
+    points = slide(query, image)
     # Between unlike textures, colour is evidence and not light.
-    gain = exposure(canvas.image, sampled(image, points)) if is_one_scene(finder) else 1
+    gain = exposure(query, sampled(image, points)) if same_scene(finder)[donor - 1] else 1
     seen = ramp(blurred(inset(points, frame(image), 0.5), 4 * canvas.unit), 0.5, 0.95)
     sheet = canvas.plain_sheet(donor, "region", (gain * image).clamp(max=1), points, seen)
     return replace(sheet, gain=gain)

@@ -16,8 +16,8 @@ VISIBLE = 2.5 / 255  # a pixel has changed when one of its channels has moved by
 class Part:
     """One piece of a graft."""
 
-    distractor: int  #: Which one it came from.
-    kind: str  #: "part", "object", "background" or "region".
+    distractor: int | None  #: Which one it came from. A removal comes from none.
+    kind: str  #: "part", "object", "background", "region" or "removal".
     box: tuple[int, int, int, int]  #: Left, top, right and bottom, in the photo's own pixels.
     area: float  #: The share of the model's view that it was the first to change.
     source_probability: float  #: With this part and those before it.

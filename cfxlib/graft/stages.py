@@ -14,6 +14,7 @@ from cfxlib.graft.blend import Canvas, Piece, Sheet
 from cfxlib.graft.cut_outs import covering, heart, purity
 from cfxlib.graft.donors import Donors
 from cfxlib.graft.maps import mirrored_in, pixels_of, ramp, solid, unlikeness
+from cfxlib.graft.presence import try_newcomers, try_removal
 from cfxlib.graft.regions import lined_up, try_marks, try_tiles
 from cfxlib.graft.search import Search
 from cfxlib.graft.subjects import Finder, Subject, parts_of
@@ -41,41 +42,61 @@ def offer(
     """Offer ever blunter changes, and pause whenever the best so far may be good enough."""
     fresh = [donor for donor in donors.best if donor not in used] or donors.best
     canvas, chosen = search.canvas, fresh[:count]
-    if donors.layout == "registered":
-        sheets = [lined_up(canvas, finder, donor) for donor in chosen]
-        for sheet in sheets:
-            try_marks(search, sheet)
-        if search.score(search.best()) < MARKED:
-            yield
-        for sheet in sheets[:2]:
-            try_tiles(search, sheet)
-        yield
-    elif donors.layout == "posed":
-        rivals, trust = background(search, finder, chosen[:3]), 0.0
-        # The better the warps, the surer it is that a whole object changes too much.
-        # Then the spare distractors' parts are tried first, and an object is dearer.
-        for some in filter(None, (chosen, fresh[count:])):
-            warped = warp_all(canvas, {n: finder.sharp(n) for n in some}, seed)
-            try_parts(search, warped, rivals)
-            search.trim()
-            if search.score(search.best()) < BLUNT:
-                yield
-            if (trust := max(trust, warped.worth)) < 0.5:
-                break
-        try_objects(search, {n: finder.sharp(n) for n in chosen}, 0.6 * trust**2, seed)
-        yield
+    if donors.layout == "posed":
+        yield from offer_parts(search, finder, chosen, fresh[count:], seed)
+    elif donors.layout in ("registered", "bare"):
+        yield from offer_regions(search, finder, chosen, may_remove=donors.layout == "bare")
     else:
         background(search, finder, chosen[:3])
-        try_cut_outs(search, finder, fresh, count)
-        if search.score(search.best()) < BLUNT:
+        if donors.layout == "loose":
+            try_cut_outs(search, finder, fresh, count)
+        else:
+            try_newcomers(search, finder, chosen)
+        if donors.layout == "unlike" or search.score(search.best()) < BLUNT:
             yield
-    # A cut-out pays for all that it erases, so a plain box would undercut it too easily.
-    misfit = {"registered": 1, "posed": PLAIN, "loose": 6}[donors.layout]
+    # A whole object pays for all that it erases, so a plain box would undercut it too easily.
+    misfit = {"posed": PLAIN, "loose": 6, "unlike": 6}.get(donors.layout, 1)
     for donor in sorted(donors.surest, key=used.__contains__)[:3]:
         image, everywhere = finder.images[donor], torch.ones_like(finder.images[donor, 0])
         sheet = canvas.plain_sheet(donor, "region", image, pixels_of(image), everywhere)
         try_tiles(search, replace(sheet, misfit=misfit))
         yield
+
+
+def offer_parts(
+    search: Search, finder: Finder, chosen: list[int], spare: list[int], seed: int
+) -> Iterator[None]:
+    """Warped parts, and then whole objects."""
+    rivals, trust = background(search, finder, chosen[:3]), 0.0
+    # The better the warps, the surer it is that a whole object changes too much.
+    # Then the spare distractors' parts are tried first, and an object is dearer.
+    for some in filter(None, (chosen, spare)):
+        warped = warp_all(search.canvas, {n: finder.sharp(n) for n in some}, seed)
+        try_parts(search, warped, rivals)
+        search.trim()
+        if search.score(search.best()) < BLUNT:
+            yield
+        if (trust := max(trust, warped.worth)) < 0.5:
+            break
+    try_objects(search, {n: finder.sharp(n) for n in chosen}, 0.6 * trust**2, seed)
+    yield
+
+
+def offer_regions(
+    search: Search, finder: Finder, chosen: list[int], may_remove: bool
+) -> Iterator[None]:
+    """The query without its object if it may have one, then marks, and then tiles."""
+    sheets = [lined_up(search.canvas, finder, donor) for donor in chosen]
+    if may_remove:
+        try_removal(search, sheets)
+        yield
+    for sheet in sheets:
+        try_marks(search, sheet)
+    if search.score(search.best()) < MARKED:
+        yield
+    for sheet in sheets[:2]:
+        try_tiles(search, sheet)
+    yield
 
 
 def background(search: Search, finder: Finder, donors: Sequence[int]) -> list[Piece]:

@@ -103,6 +103,7 @@ class Finder:
         self.images, self.device = images, device
         patches, attention = (each.cpu() for each in patch_features(images, device))
         self.patches = normalize(patches.flatten(2), dim=1).mT  # (N, patches, D)
+        self.attention = attention.flatten(1)  # (N, patches)
         self.grids = list(zip(patches, attention, strict=True))
         direction = shared_object(patches, attention)
         self.look_for(lambda _, patches: shared_objectness(patches, direction))
@@ -122,6 +123,11 @@ class Finder:
     def cosines(self) -> Tensor:
         """(others, patches, patches): the first photo's patches against each other photo's."""
         return self.patches[0] @ self.patches[1:].mT
+
+    @cached_property
+    def nearest(self) -> Tensor:
+        """(others, patches): for each of the first photo's patches, the best of those cosines."""
+        return self.cosines.amax(2)
 
     def core(self) -> Tensor | float:
         """(H, W): in a close-up, what matches most of the others' objects. Otherwise nothing.

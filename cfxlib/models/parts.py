@@ -109,6 +109,14 @@ def shared_objectness(patches: Tensor, direction: Tensor) -> Tensor:
 
 def grown_from(unit: Tensor, inside: Tensor, outside: Tensor) -> Tensor:
     """How likely each unit patch (D, h, w) is to go with the seeds `inside` and not `outside`."""
-    seeds = torch.stack([inside, outside]).float()
-    centres = normalize(torch.einsum("khw,dhw->kd", seeds, unit), dim=1)
+    return nearer_first(unit, centres_of(unit, inside, outside))
+
+
+def centres_of(unit: Tensor, *groups: Tensor) -> Tensor:
+    """The mean direction (groups, D) of the unit patches (D, h, w) under each map (h, w)."""
+    return normalize(torch.einsum("khw,dhw->kd", torch.stack(groups).float(), unit), dim=1)
+
+
+def nearer_first(unit: Tensor, centres: Tensor) -> Tensor:
+    """How likely each unit patch (D, h, w) is to go with the first of some centres."""
     return (torch.einsum("kd,dhw->khw", centres, unit) / 0.05).softmax(0)[0]

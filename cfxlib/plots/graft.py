@@ -73,9 +73,12 @@ def graft_figure(made: Graft, classes: Sequence[str]) -> Figure:
         ax.set(xlim=(0, width), ylim=(height, 0), title=title, anchor="N")
         ax.set_axis_off()
 
-    donors = list(dict.fromkeys(part.distractor for part in made.parts))[:SOURCES]
-    ratios = [1] * len(donors) + [max(1.5, 3.6 - len(donors))]
+    used = dict.fromkeys(part.distractor for part in made.parts)
+    donors: list[int | None] = [one for one in used if one is not None][:SOURCES]
+    ratios = [1] * len(donors or [None]) + [max(1.5, 3.6 - len(donors))]
     *small, chart = lower.subplots(1, len(ratios), width_ratios=ratios, squeeze=False)[0]
+    if not donors:  # the place stays, or the chart's title would run into the note above
+        small.pop().set_axis_off()
     places = lattice(made.original.crop, *made.original.shape)
     for part in [part for part in made.parts if part.extent.sum() > part.mask.sum()][:1]:
         start, end = places[part.view][[0, -1], [0, -1]].tolist()

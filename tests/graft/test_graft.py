@@ -144,7 +144,6 @@ def test_with_no_pose_in_common_a_cut_out_takes_the_old_objects_place(monkeypatc
 
     monkeypatch.setattr("cfxlib.graft.donors.POSED", 2)
     monkeypatch.setattr("cfxlib.graft.donors.PROMINENT", 1)
-    monkeypatch.setattr("cfxlib.graft.donors.is_one_scene", lambda _: False)
     at_first = red(cfxlib.Geometry().image(photos[0])[None])
     made = run(lambda images: red(images) - at_first - 0.1, photos)
     [part], bird = made.parts, jays[0].view().mask
@@ -156,7 +155,6 @@ def test_with_no_pose_in_common_a_cut_out_takes_the_old_objects_place(monkeypatc
 def test_a_model_that_reads_the_background_is_shown_to(monkeypatch, photos, least_agreement):
     monkeypatch.setattr("cfxlib.graft.donors.POSED", least_agreement)
     monkeypatch.setattr("cfxlib.graft.donors.PROMINENT", 1)
-    monkeypatch.setattr("cfxlib.graft.donors.is_one_scene", lambda _: False)
     tagged = [photo.copy() for photo in photos]
     for photo in tagged[1:]:
         ImageDraw.Draw(photo).rectangle((30, 30, 70, 70), "magenta")
@@ -197,7 +195,7 @@ def test_a_model_that_reads_the_light_itself_is_given_the_distractors():
 
 
 def test_a_distractors_mark_lands_on_the_photos_own_wherever_it_lay(monkeypatch):
-    monkeypatch.setattr("cfxlib.graft.donors.EVEN", 0)
+    monkeypatch.setattr("cfxlib.graft.kinds.EVEN", 0)
     query, donor = noise(0, spot=(20, 30, 60, 70)), noise(1, spot=(55, 15, 95, 55))
     ImageDraw.Draw(donor).ellipse((69, 29, 81, 41), "red")
     made = run(
@@ -250,7 +248,7 @@ def test_a_flip_that_jpeg_undoes_is_taken_only_for_want_of_another(monkeypatch, 
         stripes = ((images[:, 0] - images[:, 2]).diff().abs() - 1).clamp(min=0).mean((1, 2))
         return (300 * stripes - 0.5).maximum(bright(images) / 2).clamp(max=2)
 
-    monkeypatch.setattr("cfxlib.graft.donors.EVEN", 0)
+    monkeypatch.setattr("cfxlib.graft.kinds.EVEN", 0)
     striped = np.array(noise(1, (96, 96)))
     striped[4:20, 4:20:2], striped[4:20, 5:20:2] = (255, 0, 0), (0, 0, 255)
     donors = [Image.fromarray(striped), noise(2, (96, 96), spot=(50, 50, 90, 90))]

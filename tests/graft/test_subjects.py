@@ -52,8 +52,16 @@ def test_frames_of_one_scene_are_lined_up_though_the_camera_moved():
     scene = torch.cat([scene, scene.flip(0, 2)], 1)
     frames = [scene[:, 60 + 35 * n :, 165 - 35 * n :][:, :224, :224] for n in (0, 2, 3, 2)]
     finder = Finder(torch.stack(frames), torch.device("cpu"))
-    assert not kinds.is_registered(finder) and kinds.evenness(finder) < kinds.EVEN
+    assert kinds.fixity(finder) < 0.7 and kinds.evenness(finder) < kinds.EVEN
     assert layout_of(frames) == "registered"
+
+
+def test_a_product_under_a_fixed_camera_is_lined_up_though_it_stands_out(birds):
+    frames = birds.test[0].view().image.repeat(4, 1, 1, 1)
+    for n, frame in enumerate(frames):
+        frame[:, 100:108, 80 + 15 * n : 88 + 15 * n] = 0
+    assert kinds.prominence(Finder(frames, torch.device("cpu"))) > kinds.PROMINENT
+    assert layout_of(list(frames)) == "registered"
 
 
 def test_textures_show_no_object_though_one_is_always_found():
@@ -78,7 +86,7 @@ def test_small_birds_on_a_plain_ground_are_objects_though_the_ground_matches(bir
     for n, (photo, bird) in enumerate(zip(photos, birds.test, strict=False)):
         view, start = bird.view(Geometry(90, 90)), 10 + 38 * n
         photo[:, start : start + 90, 60:150] = view.image.where(view.mask, 0.8)
-    assert kinds.is_registered(Finder(photos, torch.device("cpu")))
+    assert kinds.same_scene(Finder(photos, torch.device("cpu"))).all()
     assert layout_of(list(photos)) == "posed"
 
 
@@ -89,8 +97,8 @@ def test_cut_outs_are_for_several_objects_whose_surroundings_draw_attention(
     monkeypatch, birds, distractors, on_ground, layout
 ):
     monkeypatch.setattr(donors, "POSED", 2)  # no pose is ever shared
-    monkeypatch.setattr(kinds, "matches_all_over", lambda _: False)  # drawings do, unlike photos
+    monkeypatch.setattr(donors, "is_flat", lambda _: False)  # drawings do, unlike photos
     images = torch.stack([bird.view().image for bird in birds.test[: 1 + distractors]])
     finder = Finder(images, torch.device("cpu"))
-    finder.grids = [(patches, on_ground + seen) for patches, seen in finder.grids]
+    finder.attention = finder.attention + on_ground
     assert choose_donors(finder, lambda some: torch.ones(len(some)), 5, seed=0).layout == layout
