@@ -33,8 +33,10 @@ lead = 2.0  # the logits by which our own graft must put the target ahead [0..10
 tag_size = 56  # the width of the planted tag, in pixels [10..60]
 
 # %% tags=["imports"]
+import numpy as np
 import torch
 from IPython.display import HTML
+from PIL import Image
 
 import cfxlib
 from cfxlib.course.exercises import check
@@ -42,6 +44,7 @@ from cfxlib.course.lab import Lab
 from cfxlib.course.showing import contrast, say, show, show_results, value
 from cfxlib.course.tables import stored
 from cfxlib.data.tags import tagged_pair
+from cfxlib.data.toybird_scenes import paint_scene
 from cfxlib.graft import align
 from cfxlib.graft.maps import pixels_of, ramp, sampled, without
 from cfxlib.graft.subjects import Finder, parts_of
@@ -232,6 +235,7 @@ say(contrast(table, "area", "my_graft", "graft"))
 # | --- | --- |
 # | parts, and a piece of the distractor's background | the objects share a pose, or stand out |
 # | the whole object, unwarped | they do neither, or no part will do |
+# | an object put in, or taken out | only one of the classes shows anything like it |
 # | whole marks in which the pictures differ, such as a lesion | there is no object, as in a scan |
 # | plain regions | no mark will do, as in a texture, or all else has failed |
 #
@@ -263,6 +267,51 @@ show(caught.figure(), "A graft for a model that was fitted with a shortcut (toyb
 confined = cfxlib.explain(cheat, azure[0], scarlet[:8], within=azure[0].load().mask)
 show(confined.figure(), "The same question, with the change confined to the bird (toybirds).")
 say(confined.outcome)
+
+# %% [markdown]
+# ### When there is no part to match
+#
+# A camera trap asks only whether there is an animal. An empty view has no wing to warp a wing onto,
+# so the graft puts a whole bird in, or takes one out. Here we paint the scenes ourselves, and so we
+# know what is really behind the bird.
+
+
+# %%
+def view(number, bird=None):
+    scene = paint_scene(np.random.default_rng(number), 512, np.array([0.5, 0.7])).reduce(2)
+    if bird is not None:
+        scene.paste(bird.photo, mask=Image.fromarray(bird.mask))
+    return scene
+
+
+empty = [view(n) for n in range(12)]
+visited = [view(n, bird.load()) for n, bird in enumerate(toy.data.train[:12])]
+labelled = [(photo, label) for label, some in enumerate((empty, visited)) for photo in some]
+trap = cfxlib.fit_head(toy.clf, labelled)
+
+# %%
+seen, behind = view(50, azure[0].load()), view(50)
+answers = {
+    "put in": cfxlib.explain(trap, behind, visited),
+    "taken out": cfxlib.explain(trap, seen, empty),
+    "given the same view": cfxlib.explain(trap, seen, [*empty, behind]),
+}
+truth, on_bird = trap.geometry.image(behind), azure[0].view(trap.geometry).mask
+tried = [
+    trap.geometry.image(seen),
+    answers["taken out"].image,
+    answers["given the same view"].image,
+]
+errors = [255 * (image - truth)[:, on_bird].abs().mean() for image in tried]
+
+# %% tags=["remove-input"]
+pairs = [[one.original.image for one in answers.values()], [one.image for one in answers.values()]]
+show(sheet(pairs, list(answers)), "Three photos, each over its graft (toybirds).")
+say(
+    f"Where the bird sits, the photo is {errors[0]:.0f} levels of 255 from the empty scene. "
+    f"Filling the hole from its surroundings leaves {errors[1]:.0f}, and a distractor of the "
+    f"same view leaves {errors[2]:.0f}. So if your camera stands still, use its own empty frames."
+)
 
 # %% [markdown]
 # ### Which concepts carried it?
@@ -344,6 +393,8 @@ print("grafts flip the saved file:", result.pixel_flip, bool(flips["graft"] >= 0
 print("more often than pasted cells:", bool(flips["graft"] > flips["pasted cells"]))
 print("our warp is near the library's:", bool(gap < donor.radius / 4))
 print("the shortcut is shown:", "background" in [part.kind for part in caught.details.parts])
+print("a bird goes in and out:", all(one.flipped for one in answers.values()))
+print("and best with the same view:", bool(errors[2] < errors[1] < errors[0]))
 
 # %% [markdown]
 # ## What to take away

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from cfxlib.graft.align import match
 from cfxlib.graft.cut_outs import purity, refocus
-from cfxlib.graft.kinds import AKIN, PROMINENT, QUORUM, affinity, is_flat, prominence
+from cfxlib.graft.kinds import AKIN, PROMINENT, QUORUM, affinity, are_bare, is_flat, prominence
 from cfxlib.graft.maps import sampled
-from cfxlib.graft.presence import are_bare, look_apart
+from cfxlib.graft.presence import look_apart
 from cfxlib.graft.regions import slide
 from cfxlib.graft.subjects import Finder, Subject
 

@@ -1,10 +1,12 @@
 """What kind of pictures a `Finder` holds: of objects, of one scene, or of textures."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, normalize
 
+from cfxlib.graft.cut_outs import refocus
 from cfxlib.graft.subjects import Finder
 from cfxlib.models.parts import SIDE
 
@@ -26,11 +28,11 @@ def fixity(finder: Finder) -> float:
     return float((finder.cosines.diagonal(dim1=1, dim2=2) @ weights).median())
 
 
-def evenness(finder: Finder) -> float:
-    """How like the rest a usual photo's oddest place is: 0.4 for an object, 0.8 in textures."""
+def evenness(finder: Finder) -> Tensor:
+    """How like the rest each photo's oddest place is: 0.4 for an object, 0.8 in textures."""
     places = avg_pool2d(finder.patches.mT.unflatten(2, (SIDE, SIDE)), 3, 1).flatten(2)
     places = normalize(places, dim=1)  # (N, D, places)
-    return float((normalize(places.mean(2))[:, None] @ places).amin(2).median())
+    return (normalize(places.mean(2))[:, None] @ places)[:, 0].amin(1)
 
 
 def prominence(finder: Finder) -> float:
@@ -45,7 +47,7 @@ def is_flat(finder: Finder) -> bool:
     But one that never moves, like a product under a fixed camera, is only a part of the scene.
     """
     is_one_scene = bool(same_scene(finder).float().median()) and prominence(finder) <= PROMINENT
-    return is_one_scene or fixity(finder) > 0.82 or evenness(finder) > EVEN
+    return is_one_scene or fixity(finder) > 0.82 or float(evenness(finder).median()) > EVEN
 
 
 def sprawl(maps: Tensor) -> float:
@@ -63,6 +65,21 @@ def affinity(finder: Finder) -> float:
 def familiarity(finder: Finder) -> float:
     """The other way round: how well what draws attention in the first photo matches the others."""
     return float((finder.nearest @ normalize(finder.attention[0], 1, 0)).median())
+
+
+def are_bare(finder: Finder) -> bool:
+    """Whether the distractors show no object, where the query is no texture and so may.
+
+    Either the query has all that they show and more, or what they share runs along their edges.
+    """
+    akin = affinity(finder)
+    if akin > 0.55 and familiarity(finder) < 0.35:
+        return True
+    is_akin = akin > (0.45 if len(finder.maps) > QUORUM else AKIN)
+    if is_akin or prominence(finder) > PROMINENT or sprawl(finder.maps[1:]) < 0.6:
+        return False
+    refocus(again := copy(finder))  # a flower may have passed for the bee on it
+    return sprawl(again.maps[1:]) > 0.9 and bool(evenness(finder)[0] <= EVEN)
 
 
 def has_objects(finder: Finder, groups: Iterable[Sequence[int]]) -> bool:

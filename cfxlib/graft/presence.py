@@ -1,7 +1,6 @@
 """An object that the other class has nothing like: taking one out, and putting one in."""
 
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import replace
 from itertools import product
 
@@ -12,8 +11,7 @@ from torch.nn.functional import normalize
 from cfxlib.data.geometry import blurred
 from cfxlib.graft.align import placement
 from cfxlib.graft.blend import Canvas, Piece, Sheet
-from cfxlib.graft.cut_outs import levelled, refocus
-from cfxlib.graft.kinds import AKIN, PROMINENT, QUORUM, affinity, familiarity, prominence, sprawl
+from cfxlib.graft.cut_outs import levelled
 from cfxlib.graft.maps import inset, pixels_of, ramp, regrown
 from cfxlib.graft.search import Search
 from cfxlib.graft.subjects import Finder
@@ -21,21 +19,6 @@ from cfxlib.models.parts import centres_of, nearer_first, objectness
 
 SCENERY = 1.75  # the cost of a removal above which it is no object that would go
 RADII = (22, 32, 44, 58)  # of an object that is put in, in pixels of a 224-pixel picture
-
-
-def are_bare(finder: Finder) -> bool:
-    """Whether the distractors show no object.
-
-    Either the query has all that they show and more, or what they share runs along their edges.
-    """
-    akin = affinity(finder)
-    if akin > 0.55 and familiarity(finder) < 0.35:
-        return True
-    is_akin = akin > (0.45 if len(finder.maps) > QUORUM else AKIN)
-    if is_akin or prominence(finder) > PROMINENT or sprawl(finder.maps[1:]) < 0.6:
-        return False
-    refocus(again := copy(finder))  # a flower may have passed for the bee on it
-    return sprawl(again.maps[1:]) > 0.9
 
 
 def look_apart(finder: Finder) -> None:

@@ -73,8 +73,8 @@ def graft_figure(made: Graft, classes: Sequence[str]) -> Figure:
         ax.set(xlim=(0, width), ylim=(height, 0), title=title, anchor="N")
         ax.set_axis_off()
 
-    used = dict.fromkeys(part.distractor for part in made.parts)
-    donors: list[int | None] = [one for one in used if one is not None][:SOURCES]
+    used = (part.distractor for part in made.parts if part.distractor is not None)
+    donors: Sequence[int | None] = list(dict.fromkeys(used))[:SOURCES]
     ratios = [1] * len(donors or [None]) + [max(1.5, 3.6 - len(donors))]
     *small, chart = lower.subplots(1, len(ratios), width_ratios=ratios, squeeze=False)[0]
     if not donors:  # the place stays, or the chart's title would run into the note above

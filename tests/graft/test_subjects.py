@@ -52,7 +52,7 @@ def test_frames_of_one_scene_are_lined_up_though_the_camera_moved():
     scene = torch.cat([scene, scene.flip(0, 2)], 1)
     frames = [scene[:, 60 + 35 * n :, 165 - 35 * n :][:, :224, :224] for n in (0, 2, 3, 2)]
     finder = Finder(torch.stack(frames), torch.device("cpu"))
-    assert kinds.fixity(finder) < 0.7 and kinds.evenness(finder) < kinds.EVEN
+    assert kinds.fixity(finder) < 0.7 and kinds.evenness(finder).median() < kinds.EVEN
     assert layout_of(frames) == "registered"
 
 
