@@ -185,9 +185,11 @@ def _labels(edits: list[_Edit], finder: Finder, can_be_off: bool) -> dict[_Edit,
         patches, on_object = finder.patches[edit.photo], finder.maps[edit.photo]
         kinds = {p.kind for p in getattr(edit.result.details, "parts", []) if p.mask is edit.mask}
         covered = (resized(edit.mask[None, None].float(), SIDE) * on_object).sum() / on_object.sum()
-        if can_be_off and "part" not in kinds and weights @ on_object.flatten() < 0.15:
-            labels[edit] = WHOLE if "object" in kinds else OFF_OBJECT
-        elif "object" in kinds or covered > 0.7:
+        if kinds & {"object", "removal"}:
+            labels[edit] = WHOLE
+        elif can_be_off and "part" not in kinds and weights @ on_object.flatten() < 0.15:
+            labels[edit] = OFF_OBJECT
+        elif covered > 0.7:
             labels[edit] = WHOLE
         else:  # less the object's mean, which says what it is and not where
             seen[edit] = (weights - normalize(on_object.flatten(), 1, 0)) @ patches

@@ -82,9 +82,7 @@ class Scenes:
             cosines = cosines.unflatten(0, (len(patches), -1))  # (photos, their patches, its own)
             kin = cosines[: len(own)][[other != photo for other in own]]
             elsewhere = cosines[len(own) :].amax(1).quantile(0.8, dim=0)
-            if (
-                not self.has_objects
-            ):  # a crack or a lesion may reach the edge, but is not kept to it
+            if not self.has_objects:  # a crack may reach the edge, but does not keep to it
                 in_middle = kin[:, MIDDLE.flatten()].amax(1).quantile(0.9, dim=0)
                 elsewhere = elsewhere.maximum(in_middle)
             lead = (kin.amax(1).quantile(0.7, dim=0) - elsewhere).view_as(INNER)

@@ -1,4 +1,4 @@
-"""What kind of pictures a `Finder` holds: of objects, of one scene, or of textures."""
+"""What kind of pictures a `Finder` holds: of objects, of one scene, of textures or of nothing."""
 
 from collections.abc import Iterable, Sequence
 from copy import copy
@@ -68,18 +68,18 @@ def familiarity(finder: Finder) -> float:
 
 
 def are_bare(finder: Finder) -> bool:
-    """Whether the distractors show no object, where the query is no texture and so may.
+    """Whether the other photos show no object, though the first may.
 
-    Either the query has all that they show and more, or what they share runs along their edges.
+    Either it has all that they show and more, or what they share runs along their edges.
     """
-    akin = affinity(finder)
-    if akin > 0.55 and familiarity(finder) < 0.35:
-        return True
-    is_akin = akin > (0.45 if len(finder.maps) > QUORUM else AKIN)
-    if is_akin or prominence(finder) > PROMINENT or sprawl(finder.maps[1:]) < 0.6:
+    if prominence(finder) > PROMINENT or evenness(finder)[0] > EVEN:
+        return False
+    if (akin := affinity(finder)) > (0.45 if len(finder.maps) > QUORUM else AKIN):
+        return akin > 0.6 and familiarity(finder) < 0.35
+    if sprawl(finder.maps[1:]) < 0.6:
         return False
     refocus(again := copy(finder))  # a flower may have passed for the bee on it
-    return sprawl(again.maps[1:]) > 0.9 and bool(evenness(finder)[0] <= EVEN)
+    return sprawl(again.maps[1:]) > 0.9
 
 
 def has_objects(finder: Finder, groups: Iterable[Sequence[int]]) -> bool:

@@ -17,15 +17,15 @@ from cfxlib.graft.search import Search
 from cfxlib.graft.subjects import Finder
 from cfxlib.models.parts import centres_of, nearer_first, objectness
 
-SCENERY = 1.75  # the cost of a removal above which it is no object that would go
+SCENERY = 1.75  # a removal that costs more would take out scenery, and not an object
 RADII = (22, 32, 44, 58)  # of an object that is put in, in pixels of a 224-pixel picture
 
 
 def look_apart(finder: Finder) -> None:
-    """Take for each photo's object what draws attention in it, whatever the others show."""
+    """Take for each photo's object what draws attention in it, since they share none."""
     patches, attention = map(torch.stack, zip(*finder.grids, strict=True))
     objects = objectness(patches, attention)
-    # So does a row of trees, but the query's object is also what no distractor has.
+    # A row of trees draws attention too, so the query's object must be what no distractor has.
     novelty = levelled(-finder.nearest.amax(0) + objects[0].flatten() / 4)
     objects[0] *= ramp(novelty, 0.4, 0.7).view_as(objects[0]) + 1e-6
     centres = [
