@@ -73,6 +73,7 @@ class _Edit:
     result: Explanation = field(repr=False)
     mask: Tensor  # (H, W)
     share: float  # of its photo's gain
+    kind: str = ""  # that of a graft's part
 
     @property
     def change(self) -> Tensor:
@@ -171,7 +172,8 @@ def _edits(photo: int, result: Explanation) -> Iterator[_Edit]:
     chances += [(step.source_probability, step.target_probability) for step in steps]
     odds = torch.tensor([math.log((new + 1e-9) / (old + 1e-9)) for old, new in chances])
     shares = normalize(odds.diff().clamp(min=1e-6), 1, 0).tolist()
-    yield from (_Edit(photo, result, *each) for each in zip(masks, shares, strict=True))
+    kinds = [getattr(step, "kind", "") for step in steps]
+    yield from (_Edit(photo, result, *each) for each in zip(masks, shares, kinds, strict=True))
 
 
 def _labels(edits: list[_Edit], finder: Finder, can_be_off: bool) -> dict[_Edit, str | int]:
@@ -183,11 +185,10 @@ def _labels(edits: list[_Edit], finder: Finder, can_be_off: bool) -> dict[_Edit,
     for edit in edits:
         weights = normalize(resized(edit.change[None, None], SIDE).flatten(), 1, 0)
         patches, on_object = finder.patches[edit.photo], finder.maps[edit.photo]
-        kinds = {p.kind for p in getattr(edit.result.details, "parts", []) if p.mask is edit.mask}
         covered = (resized(edit.mask[None, None].float(), SIDE) * on_object).sum() / on_object.sum()
-        if kinds & {"object", "removal"}:
+        if edit.kind in ("object", "removal"):
             labels[edit] = WHOLE
-        elif can_be_off and "part" not in kinds and weights @ on_object.flatten() < 0.15:
+        elif can_be_off and edit.kind != "part" and weights @ on_object.flatten() < 0.15:
             labels[edit] = OFF_OBJECT
         elif covered > 0.7:
             labels[edit] = WHOLE

@@ -69,6 +69,14 @@ def test_an_empty_view_gets_one_small_bird_where_it_may_change(trap, within):
     assert moved.mean() < 0.15 and not (within and (moved[:100].any() or moved[:, 130:].any()))
 
 
+@pytest.mark.parametrize("is_put_in", [True, False])
+def test_a_survey_says_that_it_is_the_whole_object(trap, birds, is_put_in):
+    clf, root = trap
+    photo = scene(50) if is_put_in else perched(birds.test[0], 50)[0]
+    found = cfxlib.survey(clf, [photo], root / ("bird" if is_put_in else "empty"))
+    assert [group.name for group in found.groups] == ["the whole object"]
+
+
 def test_a_wide_hole_at_the_edge_is_filled_with_grain_and_no_streaks():
     grain = 0.3 + 0.4 * torch.rand(3, 224, 224, generator=torch.Generator().manual_seed(0))
     mask = torch.zeros(224, 224)
