@@ -37,7 +37,7 @@ def evenness(finder: Finder) -> Tensor:
 
 def prominence(finder: Finder) -> float:
     """The objects' share of the attention: 0.8 for large animals, 0.6 for bees on flowers."""
-    return float((normalize(finder.attention, 1) * finder.maps.flatten(1)).sum(1).mean())
+    return float((normalize(finder.attention.flatten(1), 1) * finder.maps.flatten(1)).sum(1).mean())
 
 
 def is_flat(finder: Finder) -> bool:
@@ -58,13 +58,13 @@ def sprawl(maps: Tensor) -> float:
 
 def affinity(finder: Finder) -> float:
     """How well the others' objects match the first photo: 0.6 among birds, 0.2 if it is a dog's."""
-    weights = normalize(finder.maps.flatten(1) * finder.attention, 1)[1:]
+    weights = normalize((finder.maps * finder.attention)[1:].flatten(1), 1)
     return float((finder.cosines.amax(1) * weights).sum(1).median())
 
 
 def familiarity(finder: Finder) -> float:
     """The other way round: how well what draws attention in the first photo matches the others."""
-    return float((finder.nearest @ normalize(finder.attention[0], 1, 0)).median())
+    return float((finder.nearest @ normalize(finder.attention[0].flatten(), 1, 0)).median())
 
 
 def are_bare(finder: Finder) -> bool:

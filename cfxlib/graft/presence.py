@@ -23,14 +23,13 @@ RADII = (22, 32, 44, 58)  # of an object that is put in, in pixels of a 224-pixe
 
 def look_apart(finder: Finder) -> None:
     """Take for each photo's object what draws attention in it, since they share none."""
-    patches, attention = map(torch.stack, zip(*finder.grids, strict=True))
-    objects = objectness(patches, attention)
+    objects = objectness(finder.grids, finder.attention)
     # A row of trees draws attention too, so the query's object must be what no distractor has.
     novelty = levelled(-finder.nearest.amax(0) + objects[0].flatten() / 4)
     objects[0] *= ramp(novelty, 0.4, 0.7).view_as(objects[0]) + 1e-6
     centres = [
         centres_of(unit, inside, 1 - inside)
-        for unit, inside in zip(normalize(patches, dim=1), objects, strict=True)
+        for unit, inside in zip(normalize(finder.grids, dim=1), objects, strict=True)
     ]
     finder.look_for(lambda index, grid: nearer_first(normalize(grid, dim=0), centres[index]))
 

@@ -101,22 +101,23 @@ class Finder:
 
     def __init__(self, images: Tensor, device: torch.device) -> None:
         self.images, self.device = images, device
-        patches, attention = (each.cpu() for each in patch_features(images, device))
-        self.patches = normalize(patches.flatten(2), dim=1).mT  # (N, patches, D)
-        self.attention = attention.flatten(1)  # (N, patches)
-        self.grids = list(zip(patches, attention, strict=True))
-        direction = shared_object(patches, attention)
+        # (N, D, SIDE, SIDE) and (N, SIDE, SIDE)
+        self.grids, self.attention = (each.cpu() for each in patch_features(images, device))
+        self.patches = normalize(self.grids.flatten(2), dim=1).mT  # (N, patches, D)
+        direction = shared_object(self.grids, self.attention)
         self.look_for(lambda _, patches: shared_objectness(patches, direction))
 
     def look_for(self, objectness: Callable[[int, Tensor], Tensor]) -> None:
         """Find the objects anew, by a map (side, side) of a photo's number and its patches."""
         self.objectness = objectness
         self.found: dict[int, Subject] = {}
-        self.maps = torch.stack([objectness(n, grid[0]) for n, grid in enumerate(self.grids)])
+        self.maps = torch.stack([objectness(n, grid) for n, grid in enumerate(self.grids)])
         masks = resized(self.maps[:, None], self.images.shape[2:])[:, 0]
         self.rough = [
-            _subject(image, mask, *grid, (0, 0, image.shape[2], image.shape[1]))
-            for image, mask, grid in zip(self.images, masks, self.grids, strict=True)
+            _subject(image, mask, grid, attention, (0, 0, image.shape[2], image.shape[1]))
+            for image, mask, grid, attention in zip(
+                self.images, masks, self.grids, self.attention, strict=True
+            )
         ]
 
     @cached_property
