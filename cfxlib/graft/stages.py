@@ -46,13 +46,14 @@ def offer(
         yield from offer_parts(search, finder, chosen, fresh[count:], seed)
     elif donors.layout in ("registered", "bare"):
         yield from offer_regions(search, finder, chosen, may_remove=donors.layout == "bare")
+    elif donors.layout == "unlike":
+        background(search, finder, chosen[:3])
+        try_newcomers(search, finder, chosen)
+        yield
     else:
         background(search, finder, chosen[:3])
-        if donors.layout == "loose":
-            try_cut_outs(search, finder, fresh, count)
-        else:
-            try_newcomers(search, finder, chosen)
-        if donors.layout == "unlike" or search.score(search.best()) < BLUNT:
+        try_cut_outs(search, finder, fresh, count)
+        if search.score(search.best()) < BLUNT:
             yield
     # A whole object pays for all that it erases, so a plain box would undercut it too easily.
     misfit = {"posed": PLAIN, "loose": 6, "unlike": 6}.get(donors.layout, 1)
