@@ -64,6 +64,20 @@ def test_a_product_under_a_fixed_camera_is_lined_up_though_it_stands_out(birds):
     assert layout_of(list(frames)) == "registered"
 
 
+@pytest.mark.parametrize("is_the_collar", [True, False])
+def test_in_frames_of_one_scene_a_collar_picked_by_chance_is_no_object(monkeypatch, is_the_collar):
+    generator = torch.Generator().manual_seed(0)
+    face, collar, wall = normalize(torch.randn(3, 384, generator=generator), dim=1)[..., None, None]
+    patches, attention = wall.repeat(4, 1, 14, 14), torch.zeros(4, 14, 14)
+    for n, left in enumerate((1, 7, 8, 7)):  # the first has moved, so nothing matches as it lies
+        patches[n, :, 2:10, left : left + 5], attention[n, 2:10, left : left + 5] = face, 1
+        patches[n, :, 11:, left : left + 5] = collar
+    monkeypatch.setattr(subjects, "patch_features", lambda *_: (patches, attention + 0.01))
+    finder = Finder(torch.zeros(4, 3, 224, 224), torch.device("cpu"))
+    finder.look_for(lambda _, grid: (grid == (collar if is_the_collar else face)).all(0).float())
+    assert kinds.has_objects(finder, [range(4)]) != is_the_collar
+
+
 def test_textures_show_no_object_though_one_is_always_found():
     finder = Finder(
         torch.stack([texture(seed < 3, seed) for seed in range(6)]), torch.device("cpu")
