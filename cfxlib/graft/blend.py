@@ -82,6 +82,7 @@ class Canvas:
     subject: Subject
     allowed: Tensor  # (H, W): how far each pixel may change
     view: Window = (slice(None), slice(None))  # what the model sees; an object may go on past it
+    fill: Callable[[Tensor, Tensor], Tensor] = without  # how its object is taken out
 
     @property
     def unit(self) -> float:
@@ -105,7 +106,7 @@ class Canvas:
 
     @cached_property
     def backdrop(self) -> Tensor:
-        return without(self.image, self.subject.mask)
+        return self.fill(self.image, self.subject.mask)
 
     @cached_property
     def goes_on(self) -> Tensor:
@@ -194,7 +195,7 @@ class Canvas:
     def render(self, pieces: Pieces, original: Callable[[int], Original]) -> Image.Image:
         """As `blend`, from the whole photos, which may be larger and have more colour."""
         query, result = original(0), original(0).photo.copy()
-        backdrop = without(query.picture, self.subject.mask)
+        backdrop = self.fill(query.picture, self.subject.mask)
         for sheet, opacity in self.layers(pieces):
             erase, paste = opacity * sheet.erase, opacity * sheet.paste
             if not (used := blurred(erase + paste > 0, 1) > 0.01).any():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cfxlib.graft.align import match
 from cfxlib.graft.cut_outs import purity, refocus
-from cfxlib.graft.kinds import AKIN, PROMINENT, QUORUM, affinity, are_bare, is_flat, prominence
+from cfxlib.graft.kinds import AKIN, QUORUM, affinity, are_bare, is_flat, stand_out
 from cfxlib.graft.maps import sampled
 from cfxlib.graft.presence import look_apart
 from cfxlib.graft.regions import slide
@@ -62,8 +62,9 @@ def _fitness(finder: Finder, seed: int) -> tuple[Layout, Tensor]:
         return "registered", _closeness(finder)
     query, *others = finder.rough
     agreements = torch.tensor([match(query, other, seed).agreement for other in others])
-    # An object that draws most attention has a good outline and a face to match, in any pose.
-    is_clear = prominence(finder) > PROMINENT or len(others) < QUORUM
+    # One that stands out has a good outline in any pose. A second look for what such objects share
+    # would find the table that they lie on.
+    is_clear = stand_out(finder) or len(others) < QUORUM
     if not (is_clear or agreements.max() > POSED or share_poses(others, seed)):
         refocus(finder)
         return "loose", _wholeness(finder)

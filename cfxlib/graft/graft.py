@@ -64,7 +64,7 @@ def graft(
         )
         sources = {part.distractor for made in found for part in made.parts}
         used = {number for number, place in enumerate(order, 1) if place in sources}
-        made = job.first_true_flip(search, offer(search, finder, chosen, donors, used, seed))
+        made = job.first_true_flip(search, offer(search, job, finder, chosen, donors, used, seed))
         if found and (made.reason or any(made.image.equal(other.image) for other in found)):
             break
         found.append(made)

@@ -15,11 +15,11 @@ from cfxlib.data.dataset import View
 from cfxlib.errors import CfxError
 from cfxlib.graft.blend import Canvas, Pieces
 from cfxlib.graft.donors import Layout
-from cfxlib.graft.framing import Original, Within, read_mask
-from cfxlib.graft.maps import matted
+from cfxlib.graft.framing import Original, Window, Within, read_mask
+from cfxlib.graft.maps import matted, regrown, without
 from cfxlib.graft.result import VISIBLE, Graft, Part
 from cfxlib.graft.search import Search
-from cfxlib.graft.subjects import Finder
+from cfxlib.graft.subjects import Finder, Subject
 from cfxlib.models.classifier import Classifier
 
 NO_FLIP = "no graft from these distractors flips the model where the photo may change"
@@ -54,19 +54,32 @@ class Job:
             self.originals[index] = Original(whole, crop, view.image.shape[1:])
         return self.originals[index]
 
+    def widened(self, index: int, image: Tensor, mask: Tensor) -> tuple[Original, Tensor, Window]:
+        """A view with its photo's margins where a mask leaves it, and where the view then lies."""
+        wide, view = self.original(index).widened(mask)
+        if wide.shape == mask.shape:
+            return wide, image, view
+        picture = wide.picture.clone()
+        picture[:, *view] = image
+        return wide, picture, view
+
     def canvas(self, finder: Finder, layout: Layout) -> Canvas:
         """The query and, where its object leaves the model's view, the photo's margins too."""
         rough, registered = finder.rough[0], layout == "registered"
-        wide, view = self.original(0).widened(rough.mask * (not registered))
-        self.originals[0], image = wide, rough.image
-        if wide.shape != rough.mask.shape:
-            image = wide.picture.clone()
-            image[:, *view] = rough.image
+        wide, image, view = self.widened(0, rough.image, rough.mask * (not registered))
+        self.originals[0] = wide
         core = finder.core() if layout == "posed" else 0
         subject = rough if registered else finder.outlined(0, image, view, core)
         if layout == "loose":  # the ground between an ant's legs can stay
             subject = replace(subject, mask=matted(image, subject.mask))
-        return Canvas(image, subject, wide.allowed(self.mask), view)
+        # Under an object of another shape, all of the hole may show.
+        fill = regrown if layout == "unlike" else without
+        return Canvas(image, subject, wide.allowed(self.mask), view, fill)
+
+    def uncut(self, finder: Finder, index: int) -> tuple[Subject, complex]:
+        """A distractor's object with what the crop cut off, and where the crop starts in it."""
+        _, image, view = self.widened(index, finder.images[index], finder.rough[index].mask)
+        return finder.outlined(index, image, view), complex(view[1].start, view[0].start)
 
     def photos_margins(self, images: Tensor) -> Tensor:
         return _margins(cached_images("logits", self.key, images, self.clf), self.target)

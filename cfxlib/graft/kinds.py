@@ -8,7 +8,7 @@ from torch.nn.functional import avg_pool2d, normalize
 
 from cfxlib.graft.cut_outs import refocus
 from cfxlib.graft.subjects import Finder
-from cfxlib.models.parts import SIDE
+from cfxlib.models.parts import SIDE, objectness
 
 EVEN = 0.64  # the evenness above which pictures are textures, even if they match nowhere
 AKIN = 0.28  # the affinity below which no part of the others' objects has its like in the first
@@ -35,9 +35,10 @@ def evenness(finder: Finder) -> Tensor:
     return (normalize(places.mean(2))[:, None] @ places)[:, 0].amin(1)
 
 
-def prominence(finder: Finder) -> float:
+def prominence(finder: Finder, maps: Tensor | None = None) -> float:
     """The objects' share of the attention: 0.8 for large animals, 0.6 for bees on flowers."""
-    return float((normalize(finder.attention.flatten(1), 1) * finder.maps.flatten(1)).sum(1).mean())
+    maps = finder.maps if maps is None else maps
+    return float((normalize(finder.attention.flatten(1), 1) * maps.flatten(1)).sum(1).mean())
 
 
 def is_flat(finder: Finder) -> bool:
@@ -54,6 +55,18 @@ def sprawl(maps: Tensor) -> float:
     """Of maps (N, SIDE, SIDE), the edges against the rest: 0.2 for birds, and 1 for a horizon."""
     inner = maps[:, 1:-1, 1:-1]
     return float((maps.sum() - inner.sum()) / (maps.numel() - inner.numel()) / inner.mean())
+
+
+def stand_out(finder: Finder) -> bool:
+    """Whether the objects are plain to see, as fruit on a table is and a bee on a flower is not.
+
+    As they were found together, or each alone, they draw most attention or touch no edge.
+    """
+    alone = objectness(finder.grids, finder.attention)
+    return any(
+        prominence(finder, maps) > least or sprawl(maps[1:]) < 0.15
+        for maps, least in ((finder.maps, PROMINENT), (alone, 0.79))  # alone, attention picks them
+    )
 
 
 def affinity(finder: Finder) -> float:

@@ -14,7 +14,7 @@ from cfxlib.graft.blend import Canvas, Piece, Sheet
 from cfxlib.graft.cut_outs import levelled
 from cfxlib.graft.maps import inset, pixels_of, ramp, regrown
 from cfxlib.graft.search import Search
-from cfxlib.graft.subjects import Finder
+from cfxlib.graft.subjects import Finder, Subject
 from cfxlib.models.parts import centres_of, nearer_first, objectness
 
 SCENERY = 1.75  # a removal that costs more would take out scenery, and not an object
@@ -68,18 +68,21 @@ def free_place(canvas: Canvas, radius: float) -> Tensor:
     return pixels.flatten()[(free * inset(pixels, canvas.room, 2.2 * radius) - astray).argmax()]
 
 
-def try_newcomers(search: Search, finder: Finder, donors: Sequence[int]) -> None:
-    """Whole objects, the smallest first: beside what the query shows, or in its place."""
+def try_newcomers(search: Search, others: dict[int, tuple[Subject, complex]]) -> None:
+    """Whole objects, the smallest first: beside what the query shows, or in its place.
+
+    Each comes with the point at which the model's view of it starts.
+    """
     canvas, query = search.canvas, search.canvas.subject
     untouched = replace(canvas, subject=replace(query, mask=torch.zeros_like(query.mask)))
     for radius in (size * canvas.unit for size in RADII):
         ways = (untouched, free_place(canvas, radius)), (canvas, query.centre)
-        for (ground, centre), donor in product(ways, donors):
-            other = finder.sharp(donor)
+        for (ground, centre), (donor, (other, start)) in product(ways, others.items()):
             points = placement(query, other, centre, radius)
             sheet = ground.object_sheet(donor, "object", other, points)
             # What is left of a half-hidden animal looks like a part of the new one.
             left = query.mask - ground.subject.mask
             hidden = float((left * sheet.paste).sum() / (left.sum() + 1))
             misfit = sheet.misfit + 1 + 4 * other.cut
-            search.consider((replace(sheet, misfit=misfit, stray=2 * hidden).whole,))
+            sheet = replace(sheet, points=points - start, misfit=misfit, stray=2 * hidden)
+            search.consider((sheet.whole,))

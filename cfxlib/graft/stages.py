@@ -13,6 +13,7 @@ from cfxlib.graft.align import likeness, match, placement, warp
 from cfxlib.graft.blend import Canvas, Piece, Sheet
 from cfxlib.graft.cut_outs import covering, heart, purity
 from cfxlib.graft.donors import Donors
+from cfxlib.graft.job import Job
 from cfxlib.graft.maps import mirrored_in, pixels_of, ramp, solid, unlikeness
 from cfxlib.graft.presence import try_newcomers, try_removal
 from cfxlib.graft.regions import lined_up, try_marks, try_tiles
@@ -37,7 +38,7 @@ class Warped:
 
 
 def offer(
-    search: Search, finder: Finder, donors: Donors, count: int, used: set[int], seed: int
+    search: Search, job: Job, finder: Finder, donors: Donors, count: int, used: set[int], seed: int
 ) -> Iterator[None]:
     """Offer ever blunter changes, and pause whenever the best so far may be good enough."""
     fresh = [donor for donor in donors.best if donor not in used] or donors.best
@@ -48,7 +49,7 @@ def offer(
         yield from offer_regions(search, finder, chosen, may_remove=donors.layout == "bare")
     elif donors.layout == "unlike":
         background(search, finder, chosen[:3])
-        try_newcomers(search, finder, chosen)
+        try_newcomers(search, {n: job.uncut(finder, n) for n in chosen})
         yield
     else:
         background(search, finder, chosen[:3])
