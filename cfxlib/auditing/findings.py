@@ -85,7 +85,8 @@ def _mistakes(audit: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
             share = (
                 f"{group['share']:.0%} of the effect, in {group['photos']} of {found['of']} photos"
             )
-            yield "plain", "pairs", f"{way}, grafts mostly change {_part(group['name'])} ({share})."
+            change = "mostly change" if group["share"] > 0.5 else "change several things, above all"
+            yield "plain", "pairs", f"{way}, grafts {change} {_part(group['name'])} ({share})."
 
 
 def _part(name: str) -> str:

@@ -17,6 +17,7 @@ from cfxlib.graft.regions import slide
 from cfxlib.graft.subjects import Finder, Subject
 
 POSED = 0.25  # the agreement above which two objects count as being in one pose
+DISTANT = 0.38  # the affinity below which parts are of use only from an object in the same pose
 
 # Scans and textures match after a shift, birds and dogs after a warp, and insects not at all.
 # A dog is unlike birds, and a view with no animal in it is bare.
@@ -65,10 +66,11 @@ def _fitness(finder: Finder, seed: int) -> tuple[Layout, Tensor]:
     # One that stands out has a good outline in any pose. A second look for what such objects share
     # would find the table that they lie on.
     is_clear = stand_out(finder) or len(others) < QUORUM
-    if not (is_clear or agreements.max() > POSED or share_poses(others, seed)):
+    has_a_match = bool(agreements.max() > POSED)
+    if not (is_clear or has_a_match or share_poses(others, seed)):
         refocus(finder)
         return "loose", _wholeness(finder)
-    if affinity(finder) < AKIN:
+    if affinity(finder) < (AKIN if has_a_match else DISTANT):
         look_apart(finder)
         return "unlike", _wholeness(finder)
     return "posed", agreements
