@@ -8,9 +8,9 @@ from itertools import product
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grid_sample, pad
+from torch.nn.functional import avg_pool2d, grid_sample, pad
 
-from cfxlib.data.geometry import Box, blurred
+from cfxlib.data.geometry import Box, blurred, resized
 
 
 def lattice(box: Box, height: int, width: int) -> Tensor:
@@ -171,11 +171,13 @@ def without(image: Tensor, mask: Tensor) -> Tensor:
     unit, known = max(mask.shape) / 224, ~_hole(mask)
     if not known.any():
         return image
-    weighted = _weighted(image, known)
-    smooth = weighted[:3].sum((1, 2), keepdim=True) / known.sum()
+    step = max(1, max(mask.shape) // 256)  # smooth colours need few pixels
+    weighted = avg_pool2d(_weighted(image, known), step, ceil_mode=True)
+    smooth = weighted[:3].sum((1, 2), keepdim=True) / weighted[3].sum()
     for sigma in (40, 12, 3):  # each scale fills in as far as it can reach
-        total = blurred(weighted, sigma * unit)
+        total = blurred(weighted, sigma * unit / step)
         smooth = (total[:3] + 0.02 * smooth) / (total[3] + 0.02)
+    [smooth] = resized(smooth[None], mask.shape)
     return (smooth + sampled(image - smooth, mirrored_in(~known))).clamp(0, 1)
 
 
