@@ -15,7 +15,7 @@ from cfxlib.errors import CfxError
 from cfxlib.evaluation.protocol import make_queries
 from cfxlib.explanation import Explanation
 from cfxlib.methods import Method, resolve
-from cfxlib.models.classifier import Classifier
+from cfxlib.models.classifier import Classifier, keys_held
 from cfxlib.models.labels import accuracy, as_classifier, known_labels, matched, report
 from cfxlib.models.loading import Model
 from cfxlib.models.predicting import predict
@@ -27,6 +27,7 @@ POOL = 40  # photos of a data set's class that are looked at
 
 @torch.inference_mode(False)
 @torch.no_grad()
+@keys_held()
 def explain(
     model: Model | None = None,
     photo: Subject | None = None,

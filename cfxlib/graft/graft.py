@@ -18,12 +18,13 @@ from cfxlib.graft.stages import offer
 from cfxlib.graft.subjects import Finder
 from cfxlib.hashing import digest
 from cfxlib.method import PositiveShare
-from cfxlib.models.classifier import Classifier
+from cfxlib.models.classifier import Classifier, keys_held
 
 SURE = 3.6  # a margin of 37 to 1; past it, more change hardly makes a picture more convincing
 
 
 @torch.no_grad()
+@keys_held()
 def graft(
     clf: Classifier,
     photo: Tensor,

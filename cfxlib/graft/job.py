@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cfxlib.cache import cached_images
 from cfxlib.data.dataset import View
+from cfxlib.device import has_bfloat16
 from cfxlib.errors import CfxError
 from cfxlib.graft.blend import Canvas, Pieces
 from cfxlib.graft.donors import Layout
@@ -21,6 +21,7 @@ from cfxlib.graft.result import VISIBLE, Graft, Part
 from cfxlib.graft.search import Search
 from cfxlib.graft.subjects import Finder, Subject
 from cfxlib.models.classifier import Classifier
+from cfxlib.models.predicting import cached_logits
 
 NO_FLIP = "no graft from these distractors flips the model where the photo may change"
 
@@ -36,16 +37,19 @@ class Job:
         self.mask = read_mask(within, self.original(0).photo.size)
         if not (self.original(0).allowed(self.mask) > 0.01).any():
             raise CfxError("`within` holds nothing of what the model sees of the photo.")
-        self.key = clf.key()
-        self.before = cached_images("logits", self.key, [views[0].image], clf)
+        self.before = cached_logits(clf, views[0].image[None])
         self.source = int(_rivals(self.before, target).argmax())
-        self.quick, self.margin = clf.rounded(), float(_margins(self.before, target))
-        try:  # not every model survives half precision
-            rough = float(self.rough_margins(views[0].image[None]))
+        self.margin = float(_margins(self.before, target))
+        self.quick = self._rounded() if has_bfloat16(clf.device) else clf
+
+    def _rounded(self) -> Callable[[Tensor], Tensor]:
+        """The model in half precision, if it survives that."""
+        quick = self.clf.rounded()
+        try:
+            rough = float(_margins(_logits(quick, self.views[0].image[None]), self.target))
         except (TypeError, RuntimeError):
-            rough = math.nan
-        if not math.isclose(rough, self.margin, rel_tol=0.1, abs_tol=0.5):
-            self.quick = clf
+            return self.clf
+        return quick if math.isclose(rough, self.margin, rel_tol=0.1, abs_tol=0.5) else self.clf
 
     def original(self, index: int) -> Original:
         if index not in self.originals:
@@ -82,7 +86,7 @@ class Job:
         return finder.outlined(index, image, view), complex(view[1].start, view[0].start)
 
     def photos_margins(self, images: Tensor) -> Tensor:
-        return _margins(cached_images("logits", self.key, images, self.clf), self.target)
+        return _margins(cached_logits(self.clf, images), self.target)
 
     def rough_margins(self, images: Tensor) -> Tensor:
         return _margins(_logits(self.quick, images), self.target)
@@ -157,6 +161,7 @@ class Job:
                 target_probability=float(chances[self.target]),
                 donor=self.views[sheet.donor].image,
                 extent=mask,
+                pasted=mask & (sheet.paste > 0.2),
                 sources=sheet.points,
                 view=view,
             )

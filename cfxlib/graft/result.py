@@ -24,6 +24,7 @@ class Part:
     target_probability: float
     donor: Tensor = field(repr=False)  #: (3, H, W): the distractor.
     extent: Tensor = field(repr=False)  # where it is in the box of the graft's `original`
+    pasted: Tensor = field(repr=False)  # where in that the distractor shows; the rest was erased
     sources: Tensor = field(repr=False)  # the x + iy in the distractor of each pixel there
     view: Window = field(repr=False)  # what the model sees of that box
 

@@ -1,6 +1,8 @@
 """A classifier with its class names and preprocessing."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
 from numbers import Integral
@@ -24,6 +26,18 @@ from cfxlib.words import plain_name
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 LUMA = (0.299, 0.587, 0.114)  # as Pillow and torchvision make grey
+
+_held_keys: ContextVar[dict[tuple, str]] = ContextVar("held_keys")
+
+
+@contextmanager
+def keys_held() -> Iterator[None]:
+    """Take a network's code to stay as it is meanwhile, so that only new weights change its key."""
+    token = _held_keys.set(_held_keys.get({}))
+    try:
+        yield
+    finally:
+        _held_keys.reset(token)
 
 
 class InputRefused(CfxError):
@@ -171,14 +185,17 @@ class Classifier:
 
     @torch.no_grad()
     def _key(self, module: nn.Module, answer: Any) -> str:
+        held, stamp = _held_keys.get({}), weights_stamp(module)
+        if (self, module, stamp) in held:
+            return held[self, module, stamp]
         # Hashing takes longer than a search, so it is redone only when a weight was written to.
-        if (stamp := weights_stamp(module)) not in self._known:
+        if stamp not in self._known:
             self._known[stamp] = digest(module)
         make = digest(self._known[stamp], code_digest(module), self.mean, self.std, self.channels)
         # The user's own code may read anything, so only its answer shows that it is unchanged.
         if (make,) not in self._known or self.name == CUSTOM:
             self._known[make,] = behaviour_key(make, answer(self.probe))
-        return self._known[make,]
+        return held.setdefault((self, module, stamp), self._known[make,])
 
     def classes_named(self, name: str) -> list[int]:
         """The classes with this name (in any letter case), or ImageNet's id or synonym for it."""

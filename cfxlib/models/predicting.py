@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from cfxlib.cache import cached_rows, progress
+from cfxlib.cache import cached_images, cached_rows, progress
 from cfxlib.data.dataset import Sample
 from cfxlib.data.geometry import Geometry
 from cfxlib.models.classifier import Classifier
@@ -35,6 +36,13 @@ def per_sample(
     return torch.stack(list(rows))
 
 
+def cached_logits(clf: Classifier, images: Tensor) -> Tensor:
+    """Logits (N, classes) on the CPU, kept by the pictures and not by the photos behind them."""
+    return cached_images("logits", clf.key(), images, clf)
+
+
 def predict(clf: Classifier, samples: Sequence[Sample]) -> Tensor:
     """Class probabilities (N, classes), on the CPU."""
-    return per_sample(clf, samples, "logits", clf).softmax(1)
+    # A few photos may be a method's, which knows only their pictures and will ask again.
+    compute = partial(cached_logits, clf) if len(samples) <= 100 else clf
+    return per_sample(clf, samples, "logits", compute).softmax(1)

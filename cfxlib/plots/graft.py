@@ -91,7 +91,8 @@ def graft_figure(made: Graft, classes: Sequence[str]) -> Figure:
             picture(ax, part.donor)
             ax.set_xlabel(textwrap.fill(f"From this {target}", 24))  # the numbers go on top
             ax.set_autoscale_on(False)
-            _outline(ax, part.extent, part.sources - 0.5 - 0.5j, number)
+            shown = part.pasted if part.pasted.any() else part.extent
+            _outline(ax, shown, part.sources - 0.5 - 0.5j, number)
 
     steps = ["photo", *(f"+ {n}\n{part.kind}" for n, part in enumerate(made.parts, 1))]
     chances = [made.before, *((p.source_probability, p.target_probability) for p in made.parts)]

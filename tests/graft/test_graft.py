@@ -131,6 +131,20 @@ def test_the_order_of_the_distractors_does_not_matter(made, red_crown, photos):
     assert [2 - part.distractor for part in again.parts] == [part.distractor for part in made.parts]
 
 
+def test_a_users_model_is_shown_each_distractor_and_its_probe_once(empty_cache):
+    class Own(torch.nn.Module):
+        def forward(self, images):
+            return bright(images)[:, None] * torch.tensor([-1, 1])
+
+    clf = cfxlib.load_classifier(Own(), geometry=cfxlib.Geometry((48, 80)), mean=[0], std=[1])
+    shown, normalise = [], clf.normalise
+    clf.normalise = lambda images: shown.extend(images) or normalise(images)
+    donors = [noise(seed, spot=(80, 20, 96, 36)) for seed in (1, 2)]
+    assert cfxlib.explain(clf, noise(0), donors).flipped
+    for picture in (clf.probe[0], *map(clf.geometry.image, donors)):
+        assert sum(picture.equal(one) for one in shown) == 1
+
+
 def test_further_answers_differ_and_flip(red_crown, photos):
     first = run(red_crown, photos, answers=2)
     [second] = first.others
@@ -143,7 +157,7 @@ def test_with_no_pose_in_common_a_cut_out_takes_the_old_objects_place(monkeypatc
         return 300 * (images[:, 0] - images[:, 1:].amax(1) - 0.4).clamp(min=0).mean((1, 2))
 
     monkeypatch.setattr("cfxlib.graft.donors.POSED", 2)
-    monkeypatch.setattr("cfxlib.graft.donors.PROMINENT", 1)
+    monkeypatch.setattr("cfxlib.graft.donors.stand_out", lambda _: False)
     at_first = red(cfxlib.Geometry().image(photos[0])[None])
     made = run(lambda images: red(images) - at_first - 0.1, photos)
     [part], bird = made.parts, jays[0].view().mask
@@ -154,7 +168,7 @@ def test_with_no_pose_in_common_a_cut_out_takes_the_old_objects_place(monkeypatc
 @pytest.mark.parametrize("least_agreement", [0, 2], ids=["in one pose", "in none"])
 def test_a_model_that_reads_the_background_is_shown_to(monkeypatch, photos, least_agreement):
     monkeypatch.setattr("cfxlib.graft.donors.POSED", least_agreement)
-    monkeypatch.setattr("cfxlib.graft.donors.PROMINENT", 1)
+    monkeypatch.setattr("cfxlib.graft.donors.stand_out", lambda _: False)
     tagged = [photo.copy() for photo in photos]
     for photo in tagged[1:]:
         ImageDraw.Draw(photo).rectangle((30, 30, 70, 70), "magenta")
@@ -233,7 +247,10 @@ def test_it_gives_up_when_nothing_flips_and_its_figure_says_so():
     assert "No graft" in graft_figure(made, ["dark", "bright"]).get_suptitle()
 
 
-def test_a_model_that_cannot_run_in_half_precision_is_run_in_full():
+def test_a_model_that_cannot_run_in_half_precision_is_run_in_full(monkeypatch):
+    for module in ("device", "graft.job"):  # whatever this processor has
+        monkeypatch.setattr(f"cfxlib.{module}.has_bfloat16", lambda _: True)
+
     def score(images):
         grey = torch.nn.functional.conv2d(images, torch.full((1, 3, 1, 1), 1 / 3))
         return bright(torch.from_numpy(grey.numpy()))  # NumPy has no bfloat16

@@ -69,6 +69,25 @@ def test_an_empty_view_gets_one_small_bird_where_it_may_change(trap, within):
     assert moved.mean() < 0.15 and not (within and (moved[:100].any() or moved[:, 130:].any()))
 
 
+def test_a_bird_that_the_crop_cuts_is_put_in_whole(birds):
+    def red(images):
+        amount = (images[:, 0] - images[:, 1:].amax(1) - 0.4).clamp(min=0).mean((1, 2))
+        return (3000 * amount - 1).clamp(max=3)[:, None] * torch.tensor([-1, 1])
+
+    clf = cfxlib.load_classifier(red, geometry=cfxlib.Geometry(224, 224), mean=[0], std=[1])
+    drawn, wide = birds.test[0].draw(224), Image.new("RGB", (448, 224), (150, 170, 190))
+    columns = drawn.mask.any(0).nonzero()[0]
+    tail = drawn.part_masks["tail"].nonzero()[1].mean()
+    # The crop, from 112 to 336, then ends a quarter of the way along the bird from its tail.
+    edge, share = (112, 0.25) if tail < columns.mean() else (336, 0.75)
+    left = edge - int(np.quantile(columns, share))
+    wide.paste(drawn.photo, (left, 0), Image.fromarray(drawn.mask))
+    [part] = cfxlib.explain(clf, scene(50), [wide]).details.parts
+    taken = 112 + part.sources.real[part.pasted] - left
+    assert part.kind == "object"
+    assert (taken.min(), taken.max()) == pytest.approx((columns[0], columns[-1]), abs=12)
+
+
 @pytest.mark.parametrize("is_put_in", [True, False])
 def test_a_survey_says_that_it_is_the_whole_object(trap, birds, is_put_in):
     clf, root = trap
