@@ -10,6 +10,7 @@ from scipy import stats
 
 import cfxlib
 from cfxlib.auditing import census
+from cfxlib.auditing.findings import findings
 from cfxlib.auditing.flaws import duplicates
 from cfxlib.auditing.jobs import gathered
 from cfxlib.auditing.scenes import INNER, Scenes, place_of
@@ -87,6 +88,16 @@ def test_a_verdict_is_scipys_one_sided_t_test(seed, effect, count):
     assert (verdict["verdict"] == "found") == (is_sure and shares.mean() >= 0.1)
     interval = stats.ttest_1samp(shares, 0).confidence_interval()
     assert (verdict["low"], verdict["high"]) == pytest.approx(tuple(interval), abs=1e-4)
+
+
+@pytest.mark.parametrize(("share", "is_most"), [(0.33, False), (0.67, True)])
+def test_a_part_is_called_most_of_the_change_only_if_it_is(share, is_most):
+    right = {"right": 4, "of": 4, "low": 0.5, "high": 1}
+    group = {"name": "crown", "share": share, "photos": 1}
+    survey = {"source": "a", "target": "b", "of": 3, "groups": [group]}
+    empty = {name: [] for name in ("shortcuts", "duplicates", "mistakes", "confusions", "tests")}
+    told = findings(right | empty | {"accuracy": 1, "classes": [right], "surveys": [survey]})
+    assert ("mostly change the crown" in told[-1]["text"]) == is_most
 
 
 def test_every_pair_with_a_mark_is_tested():

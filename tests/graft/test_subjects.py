@@ -105,14 +105,29 @@ def test_small_birds_on_a_plain_ground_are_objects_though_the_ground_matches(bir
 
 
 @pytest.mark.parametrize(
-    ("distractors", "on_ground", "layout"), [(3, 1, "loose"), (2, 1, "posed"), (3, 0, "posed")]
+    ("distractors", "on_ground", "sprawl", "layout"),
+    [(3, 1, 0.3, "loose"), (2, 1, 0.3, "posed"), (3, 0, 0.3, "posed"), (3, 1, None, "posed")],
 )
 def test_cut_outs_are_for_several_objects_whose_surroundings_draw_attention(
-    monkeypatch, birds, distractors, on_ground, layout
+    monkeypatch, birds, distractors, on_ground, sprawl, layout
 ):
     monkeypatch.setattr(donors, "POSED", 2)  # no pose is ever shared
     monkeypatch.setattr(donors, "is_flat", lambda _: False)  # drawings do, unlike photos
+    if sprawl:  # as if they touched the edges, as insects do and fruit on a table does not
+        monkeypatch.setattr(kinds, "sprawl", lambda _: sprawl)
     images = torch.stack([bird.view().image for bird in birds.test[: 1 + distractors]])
     finder = Finder(images, torch.device("cpu"))
     finder.attention = finder.attention + on_ground
     assert choose_donors(finder, lambda some: torch.ones(len(some)), 5, seed=0).layout == layout
+
+
+@pytest.mark.parametrize(
+    ("affinity", "least_agreement", "layout"),
+    [(0.2, 0, "unlike"), (0.33, 0, "posed"), (0.33, 2, "unlike"), (0.5, 2, "posed")],
+)
+def test_distant_kin_gives_parts_only_in_the_same_pose(
+    monkeypatch, images, affinity, least_agreement, layout
+):
+    monkeypatch.setattr(donors, "POSED", least_agreement)
+    monkeypatch.setattr(donors, "affinity", lambda _: affinity)
+    assert layout_of(list(images)) == layout
