@@ -95,7 +95,7 @@ def logistic_regression(inputs: Tensor, labels: Tensor, penalty: float) -> Tenso
     mean, is_binary = inputs.mean(0), labels.max() == 1
     scale = (inputs - mean).square().mean().sqrt().clamp(min=1e-12)
     # For two classes scikit-learn fits the difference of their weights, whose penalty is double.
-    model = LogisticRegression(C=(2 if is_binary else 1) / penalty, tol=1e-7, max_iter=1000)
+    model = LogisticRegression(C=(2 if is_binary else 1) / penalty, tol=1e-7, max_iter=5000)
     model.fit(((inputs - mean) / scale).double().numpy(), labels.numpy())
     weight = torch.from_numpy(model.coef_).float() / scale
     fitted = torch.column_stack(
