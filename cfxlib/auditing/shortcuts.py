@@ -61,7 +61,7 @@ def try_shortcuts(scenes: Scenes) -> list[Test]:
             if tests[-1]["verdict"] == "found":  # so that it is not counted again, as background
                 found |= marks | scenes.marks(side, scenes.unseen[side])
     if not scenes.has_objects:
-        return [*tests, _untested(scenes, "their photos show no object on a background")]
+        return [*tests, _untested(scenes, "no object could be told from its background")]
     if min(map(len, scenes.unseen)) < FEWEST:
         return [*tests, _untested(scenes, f"each class needs {FEWEST} held-out photos")]
     # A model knows its training backgrounds by heart, so those are the fair test only where they
