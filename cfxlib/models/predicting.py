@@ -10,7 +10,7 @@ from torch import Tensor
 from cfxlib.cache import cached_images, cached_rows, progress
 from cfxlib.data.dataset import Sample
 from cfxlib.data.geometry import Geometry
-from cfxlib.models.classifier import Classifier
+from cfxlib.models.classifier import Classifier, keys_held
 
 
 def per_sample(
@@ -41,6 +41,7 @@ def cached_logits(clf: Classifier, images: Tensor) -> Tensor:
     return cached_images("logits", clf.key(), images, clf)
 
 
+@keys_held()
 def predict(clf: Classifier, samples: Sequence[Sample]) -> Tensor:
     """Class probabilities (N, classes), on the CPU."""
     # A few photos may be a method's, which knows only their pictures and will ask again.
