@@ -83,7 +83,9 @@ class Job:
     def uncut(self, finder: Finder, index: int) -> tuple[Subject, complex]:
         """A distractor's object with what the crop cut off, and where the crop starts in it."""
         _, image, view = self.widened(index, finder.images[index], finder.rough[index].mask)
-        return finder.outlined(index, image, view), complex(view[1].start, view[0].start)
+        is_cut = image.shape != finder.images[index].shape
+        subject = finder.outlined(index, image, view) if is_cut else finder.sharp(index)
+        return subject, complex(view[1].start, view[0].start)
 
     def photos_margins(self, images: Tensor) -> Tensor:
         return _margins(cached_logits(self.clf, images), self.target)

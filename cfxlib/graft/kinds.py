@@ -8,7 +8,7 @@ from torch.nn.functional import avg_pool2d, normalize
 
 from cfxlib.graft.cut_outs import refocus
 from cfxlib.graft.subjects import Finder
-from cfxlib.models.parts import SIDE, objectness
+from cfxlib.models.parts import SIDE
 
 EVEN = 0.64  # the evenness above which pictures are textures, even if they match nowhere
 AKIN = 0.28  # the affinity below which no part of the others' objects has its like in the first
@@ -62,11 +62,8 @@ def stand_out(finder: Finder) -> bool:
 
     As they were found together, or each alone, they draw most attention or touch no edge.
     """
-    alone = objectness(finder.grids, finder.attention)
-    return any(
-        prominence(finder, maps) > least or sprawl(maps[1:]) < 0.15
-        for maps, least in ((finder.maps, PROMINENT), (alone, 0.79))  # alone, attention picks them
-    )
+    ways = (finder.maps, PROMINENT), (finder.alone, 0.79)  # alone, it is attention that picks them
+    return any(prominence(finder, maps) > least or sprawl(maps[1:]) < 0.15 for maps, least in ways)
 
 
 def affinity(finder: Finder) -> float:

@@ -15,7 +15,7 @@ from cfxlib.graft.cut_outs import levelled
 from cfxlib.graft.maps import inset, pixels_of, ramp, regrown
 from cfxlib.graft.search import Search
 from cfxlib.graft.subjects import Finder, Subject
-from cfxlib.models.parts import centres_of, nearer_first, objectness
+from cfxlib.models.parts import centres_of, nearer_first
 
 SCENERY = 1.75  # a removal that costs more would take out scenery, and not an object
 RADII = (22, 32, 44, 58)  # of an object that is put in, in pixels of a 224-pixel picture
@@ -23,7 +23,7 @@ RADII = (22, 32, 44, 58)  # of an object that is put in, in pixels of a 224-pixe
 
 def look_apart(finder: Finder) -> None:
     """Take for each photo's object what draws attention in it, since they share none."""
-    objects = objectness(finder.grids, finder.attention)
+    objects = finder.alone.clone()
     # A row of trees draws attention too, so the query's object must be what no distractor has.
     novelty = levelled(-finder.nearest.amax(0) + objects[0].flatten() / 4)
     objects[0] *= ramp(novelty, 0.4, 0.7).view_as(objects[0]) + 1e-6

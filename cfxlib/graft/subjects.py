@@ -24,6 +24,7 @@ from cfxlib.graft.maps import (
 from cfxlib.models.parts import (
     FINE_SIDE,
     SIDE,
+    objectness,
     patch_features,
     shared_object,
     shared_objectness,
@@ -104,14 +105,15 @@ class Finder:
         # (N, D, SIDE, SIDE) and (N, SIDE, SIDE)
         self.grids, self.attention = (each.cpu() for each in patch_features(images, device))
         self.patches = normalize(self.grids.flatten(2), dim=1).mT  # (N, patches, D)
-        direction = shared_object(self.grids, self.attention)
+        self.alone = objectness(self.grids, self.attention)  # each photo's object, found by itself
+        direction = shared_object(self.grids, self.attention, self.alone)
         self.look_for(lambda _, patches: shared_objectness(patches, direction))
 
-    def look_for(self, objectness: Callable[[int, Tensor], Tensor]) -> None:
+    def look_for(self, map_of: Callable[[int, Tensor], Tensor]) -> None:
         """Find the objects anew, by a map (side, side) of a photo's number and its patches."""
-        self.objectness = objectness
+        self.map_of = map_of
         self.found: dict[int, Subject] = {}
-        self.maps = torch.stack([objectness(n, grid) for n, grid in enumerate(self.grids)])
+        self.maps = torch.stack([map_of(n, grid) for n, grid in enumerate(self.grids)])
         masks = resized(self.maps[:, None], self.images.shape[2:])[:, 0]
         self.rough = [
             _subject(image, mask, grid, attention, (0, 0, image.shape[2], image.shape[1]))
@@ -163,7 +165,7 @@ class Finder:
         )
         close = image[:, top:bottom, left:right]
         patches, attention = (x[0].cpu() for x in patch_features([close], self.device, FINE_SIDE))
-        rough = self.objectness(index, patches)
+        rough = self.map_of(index, patches)
         logits = Segmenter().outline(close, rough, self.device)
         logits, rough = (resized(x[None, None], close.shape[1:])[0, 0] for x in (logits, rough))
         # SAM misses thin beaks and legs, which stand out by their colour.

@@ -76,16 +76,16 @@ def objectness(patches: Tensor, attention: Tensor) -> Tensor:
     return inside.unflatten(1, (side, side))
 
 
-def shared_object(patches: Tensor, attention: Tensor) -> Tensor:
+def shared_object(patches: Tensor, attention: Tensor, alone: Tensor) -> Tensor:
     """A direction (D + 1,) that scores the kind of thing which all the photos show.
 
-    A photo alone cannot tell its bee from its flower. The bee is what finds a match in most of
-    the others and in the first one, which is of another class.
+    A photo's `objectness` `alone` cannot tell its bee from its flower. The bee is what finds a
+    match in most of the others and in the first one, which is of another class.
     """
     unit = normalize(patches.flatten(2), dim=1).mT  # (N, patches, D)
     rows = torch.nn.functional.pad(unit.flatten(0, 1), (0, 1), value=1)
     ridge = linear(rows.T.contiguous(), rows.T.contiguous()) + len(unit) * torch.eye(rows.shape[1])
-    lean = 0.7 + 0.3 * objectness(patches, attention).flatten(1)
+    lean = 0.7 + 0.3 * alone.flatten(1)
     score, direction = attention.flatten(1), torch.zeros(rows.shape[1])
     for _ in range(2):  # more rounds would narrow it to one part
         seeds = unit.take_along_dim(score.topk(20).indices[..., None], 1).flatten(0, 1)

@@ -123,6 +123,16 @@ def test_a_filled_hole_keeps_nothing_of_what_was_in_it():
     torch.testing.assert_close(without(green.where(~hole, 1.0), hole), green, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("shape", [(224, 224), (767, 515)])
+def test_a_filled_hole_has_the_shading_and_the_grain_around_it(shape):
+    pixels = pixels_of(torch.empty(shape))
+    shading = (0.2 + 0.3 * pixels.real / shape[1] + 0.3 * pixels.imag / shape[0]).expand(3, -1, -1)
+    grain = 0.02 * torch.randn(shading.shape, generator=torch.Generator().manual_seed(0))
+    hole = (pixels - complex(0.3 * shape[1], 0.3 * shape[0])).abs() < 0.1 * shape[1]
+    error = (without((shading + grain).where(~hole, 1.0), hole) - shading)[:, hole]
+    assert error.mean().abs() < 0.005 and error.std() == pytest.approx(0.02, rel=0.2)
+
+
 def test_a_solid_mask_has_no_hole_and_no_speck():
     distance = (PIXELS - 50 - 48j).abs()
     mask = solid(((distance > 15) & (distance < 25)) | ((PIXELS - 115 - 10j).abs() < 3), 25)
