@@ -3,11 +3,12 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
+from cfxlib.cache import cached_images
 from cfxlib.concepts.channels import as_maps, concept_layer, masked, watching
 from cfxlib.data.dataset import Sample
 from cfxlib.data.geometry import blurred, resized, square_at
@@ -107,7 +108,10 @@ class References:
         """The photos in which a concept is most relevant, cropped to it: (count, 3, S, S)."""
         best = self.encoded[0][:, 1, channel].topk(min(count, len(self.samples))).indices
         images = torch.stack([self.samples[i].image(self.clf.geometry) for i in best])
-        shape, heat = images.shape[2:], self.relevance.heatmaps(images, channel).clamp(min=0)
+        # LRP back to the pixels costs some 15 forward passes, and a figure is often drawn twice.
+        key = f"{self.clf.key()} {self.relevance.layer} {channel}"
+        trace = partial(self.relevance.heatmaps, channel=channel)
+        shape, heat = images.shape[2:], cached_images("heatmaps", key, images, trace).clamp(min=0)
         side, crops = int(min(shape) * CROP), []
         # Blurred, so that the peak is a part and not a sharp speck.
         for image, density in zip(images, blurred(heat, side / 6), strict=True):

@@ -164,7 +164,9 @@ def test_a_concepts_picture_is_cropped_to_its_evidence(colour_clf, swatch):
     paths = [swatch(f"{n}.png", "black") for n in range(2)]
     with Image.open(paths[1]) as photo:
         photo.paste("lime", (170, 40, 230, 100))
+        photo.paste("red", (20, 160, 80, 220))
         photo.save(paths[1])
     samples = [FileSample(name=path.name, label=0, train=True, path=path) for path in paths]
-    [picture] = References(colour_clf, samples).pictures(channel=1, count=1)
-    assert picture[1].mean() > 0.35  # the patch is 7% of the photo
+    for channel, among in ((1, samples), (0, samples[1:])):
+        [picture] = References(colour_clf, among).pictures(channel, count=1)
+        assert picture[channel].mean() > 0.35  # the patch is 7% of the photo
