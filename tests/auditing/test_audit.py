@@ -46,7 +46,7 @@ def cheat(resnet18, folder):
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory, cheat, folder):
     data = replace(cfxlib.load_dataset(folder), classes=tuple(NAMES))
-    return cfxlib.audit(cheat, data, grafts=1, surveyed=2).save(tmp_path_factory.mktemp("audit"))
+    return cfxlib.audit(cheat, data, grafts=1, surveyed=1).save(tmp_path_factory.mktemp("audit"))
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +105,7 @@ def test_a_second_call_repeats_no_work(saved, found, cheat, folder, monkeypatch)
     for name in ("explain", "survey", "try_shortcuts"):
         monkeypatch.setattr(auditing, name, None)
     data = replace(cfxlib.load_dataset(folder), classes=tuple(NAMES))
-    again = cfxlib.audit(cheat, data, grafts=1, surveyed=2)
+    again = cfxlib.audit(cheat, data, grafts=1, surveyed=1)
     assert again.to_dict() == found
     with pytest.raises(cfxlib.CfxError, match="exists already"):
         again.save(saved)

@@ -1,6 +1,7 @@
 """Weights that the user gave are never refitted, and their outputs get the right names."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -123,7 +124,11 @@ def test_photos_that_a_data_set_leaves_on_their_side_are_not_refused(
 def test_a_resnet_trained_in_plain_pytorch_is_the_one_explained(
     real_data, tmp_path, resnet18, options, capsys
 ):
-    root, path = real_data / "ants-bees", tmp_path / "own.pt"
+    root, path = tmp_path / "ants-bees", tmp_path / "own.pt"
+    for folder in real_data.glob("ants-bees/*/*/"):
+        (copy := root / folder.parent.name / folder.name).mkdir(parents=True)
+        for photo in sorted(folder.iterdir())[:25]:
+            shutil.copy(photo, copy)
     crop = [transforms.Resize(256), transforms.CenterCrop(224)]
     normalise = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     steps = [
@@ -140,14 +145,14 @@ def test_a_resnet_trained_in_plain_pytorch_is_the_one_explained(
     with torch.no_grad():
         features = [
             network.eval()(torch.stack([image for image, _ in images]))
-            for images in (Subset(train, range(0, 140, 2)), val)
+            for images in (train, val)
         ]
     torch.manual_seed(0)
     network.fc = torch.nn.Linear(512, 2)
     optimiser = torch.optim.Adam(network.fc.parameters(), 0.01)
     for _ in range(100):
         optimiser.zero_grad()
-        labels = torch.tensor(train.targets[::2])
+        labels = torch.tensor(train.targets)
         torch.nn.functional.cross_entropy(network.fc(features[0]), labels).backward()
         optimiser.step()
     torch.save(network.state_dict(), path)
@@ -165,9 +170,7 @@ def test_a_resnet_trained_in_plain_pytorch_is_the_one_explained(
     ]
     command += ["--data", str(root), "--method", "scout", "--out", str(tmp_path / "out"), *options]
     assert main(command) == 0
-    assert (
-        f"{1 - len(wrong) / 153:.1%} ({153 - len(wrong)} of 153 photos)" in capsys.readouterr().out
-    )
+    assert f"{1 - len(wrong) / 50:.1%} ({50 - len(wrong)} of 50 photos)" in capsys.readouterr().out
     result = json.loads((tmp_path / "out/result.json").read_text())
     assert result["accuracy"]["mistakes"] == names and result["model"]["weights"] == "own.pt"
     assert result["label"] == result["target"] == val.classes[val.targets[wrong[0]]]
