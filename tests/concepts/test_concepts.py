@@ -164,7 +164,7 @@ def test_a_concepts_picture_is_cropped_to_its_evidence(colour_clf, swatch):
     paths = [swatch(f"{n}.png", "black") for n in range(2)]
     with Image.open(paths[1]) as photo:
         photo.paste("lime", (170, 40, 230, 100))
-        photo.paste("red", (20, 160, 80, 220))
+        photo.paste("#d00", (20, 160, 80, 220))  # fainter, so that the class stays green
         photo.save(paths[1])
     samples = [FileSample(name=path.name, label=0, train=True, path=path) for path in paths]
     for channel, among in ((1, samples), (0, samples[1:])):
