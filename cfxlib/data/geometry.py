@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -184,7 +185,13 @@ def square_at(images: Tensor, x: float, y: float, side: float) -> Tensor:
 
 def blurred(maps: Tensor, sigma: float) -> Tensor:
     """A Gaussian blur of (..., H, W), as two matrix products: a wide one takes no longer."""
-    steps = (torch.arange(n) - torch.arange(n)[:, None] for n in maps.shape[-2:])
-    # The clamp keeps out denormal numbers, which are very slow.
-    down, across = ((step / sigma).square().clamp(max=50).div(-2).softmax(1) for step in steps)
+    down, across = (_blur_matrix(side, sigma) for side in maps.shape[-2:])
     return down @ maps.float() @ across.T
+
+
+@lru_cache(maxsize=32)
+@torch.inference_mode(False)  # it outlives the caller's mode
+def _blur_matrix(side: int, sigma: float) -> Tensor:
+    steps = torch.arange(side) - torch.arange(side)[:, None]
+    # The clamp keeps out denormal numbers, which are very slow.
+    return (steps / sigma).square().clamp(max=50).div(-2).softmax(1)

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn.functional import conv2d, normalize
 
 from cfxlib.data.geometry import blurred, resized
-from cfxlib.device import linear
 from cfxlib.graft.maps import frame, inset, lattice, pixels_of, ramp, sampled
 from cfxlib.graft.subjects import Finder, Subject
 from cfxlib.models.parts import grown_from
@@ -21,7 +20,8 @@ TURNS = (0, 0.4, -0.4, 0.8, -0.8)  # in radians; any more, and an animal would l
 def kinship(features: Tensor, objects: Sequence[Subject], own: int) -> Tensor:
     """How good a match each patch (K, D) finds on most of the objects, its `own` aside."""
     others = [other.features for index, other in enumerate(objects) if index != own]
-    return torch.stack([linear(features, other).amax(1) for other in others]).quantile(0.4, 0)
+    cosines = (torch.cat(others) @ features.T).split([len(other) for other in others])
+    return torch.stack([each.amax(0) for each in cosines]).quantile(0.4, 0)
 
 
 def refocus(finder: Finder) -> None:
@@ -30,7 +30,7 @@ def refocus(finder: Finder) -> None:
 
     def objectness(index: int, patches: Tensor) -> Tensor:
         unit = normalize(patches, dim=0)  # (D, side, side)
-        level = levelled(kinship(unit.flatten(1).T.contiguous(), objects, index)).view_as(unit[0])
+        level = levelled(kinship(unit.flatten(1).T, objects, index)).view_as(unit[0])
         return grown_from(unit, level > 0.7, level < 0.45) * ramp(level, 0.35, 0.6)
 
     finder.look_for(objectness)
@@ -44,7 +44,7 @@ def purity(finder: Finder, index: int, subject: Subject) -> float:
 
 def heart(finder: Finder) -> Tensor:
     """(H, W): where the query is most like the others' objects. Attention strays to petals."""
-    level = levelled(kinship(finder.patches[0].contiguous(), finder.rough, 0))
+    level = levelled(kinship(finder.patches[0], finder.rough, 0))
     weights = ramp(level, 0.4, 1).view_as(finder.maps[0]) + 1e-6
     return resized(weights[None, None], finder.images.shape[2:])[0, 0]
 

@@ -11,6 +11,7 @@ from torch.nn.functional import avg_pool2d, normalize, one_hot
 from cfxlib.data.geometry import blurred, resized
 from cfxlib.graft.framing import Window
 from cfxlib.graft.maps import (
+    apart,
     bounds,
     defringed,
     frame,
@@ -169,7 +170,7 @@ class Finder:
         logits = Segmenter().outline(close, rough, self.device)
         logits, rough = (resized(x[None, None], close.shape[1:])[0, 0] for x in (logits, rough))
         # SAM misses thin beaks and legs, which stand out by their colour.
-        unlike = (close - without(close, (rough > 0.4) | (logits > 0))).norm(dim=0)
+        unlike = apart(close, without(close, (rough > 0.4) | (logits > 0)))
         logits += 4 * rough * (ramp(unlike, 0.15, 0.5) - 0.15)
         mask = torch.zeros(image.shape[1:])
         mask[top:bottom, left:right] = (2 * logits).sigmoid() * tidy(logits > -0.5, 0.03)
