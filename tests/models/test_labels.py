@@ -144,8 +144,7 @@ def test_a_resnet_trained_in_plain_pytorch_is_the_one_explained(
     network.fc = torch.nn.Identity()
     with torch.no_grad():
         features = [
-            network.eval()(torch.stack([image for image, _ in images]))
-            for images in (train, val)
+            network.eval()(torch.stack([image for image, _ in images])) for images in (train, val)
         ]
     torch.manual_seed(0)
     network.fc = torch.nn.Linear(512, 2)
