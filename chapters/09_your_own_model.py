@@ -73,10 +73,11 @@ lab, scratch = Lab(profile, data), tempfile.TemporaryDirectory()
 root = Path(scratch.name, "photos")
 if not folder:
     pair = tagged_pair(lab.data, *lab.data.classes[:2])
+    count = 18 if profile == "demo" else 24  # of each class in each split; real photos vary more
     for split, samples in (("train", pair.train), ("test", pair.test)):
         for label, name in enumerate(pair.classes):
             (root / split / name).mkdir(parents=True)
-            for number, sample in enumerate([s for s in samples if s.label == label][:24]):
+            for number, sample in enumerate([s for s in samples if s.label == label][:count]):
                 sample.load().photo.save(root / split / name / f"{label}-{number}.png")
     first, second = pair.classes
     shutil.move(root / "test" / first / "0-0.png", root / "test" / second)
