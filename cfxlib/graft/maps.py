@@ -70,10 +70,9 @@ def unlikeness(first: Tensor, second: Tensor, unit: float, discount: float) -> T
     step, (height, width) = max(1, round(2 * unit)), first.shape[1:]
     padded, starts = pad(second, [2 * step] * 4, "replicate"), range(0, 5 * step, step)
     gaps = [
-        (first - padded[:, y : y + height, x : x + width]).square().sum(0)
-        for y, x in product(starts, starts)
+        apart(first, padded[:, y : y + height, x : x + width]) for y, x in product(starts, starts)
     ]
-    differs, least = gaps[len(gaps) // 2].sqrt(), torch.stack(gaps).amin(0).sqrt()
+    differs, least = gaps[len(gaps) // 2], torch.stack(gaps).amin(0)
     shifted = 1 - ramp(blurred(least > 0.27 * least.max(), 4 * unit), 0.01, 0.1)
     differs = differs * (1 - discount * shifted)
     return differs / differs.max().clamp(min=1e-6)
