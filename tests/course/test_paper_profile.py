@@ -45,7 +45,7 @@ def folder(tmp_path_factory, real_data):
 def test_the_chapter_runs_to_its_end(path, folder, monkeypatch):
     paper = PROFILES["paper"]
     small = {"queries": 2, "paintings": 2, "epochs": 1, "diffusion": str(folder / "miniSD")}
-    small["settings"] = paper.settings | {"sam_size": 128, "size": 32, "steps": 2, "max_edits": 2}
+    small["settings"] = paper.settings | {"sam_size": 224, "size": 32, "steps": 2, "max_edits": 2}
     small["models"] = paper.models if IS_FULL else ("resnet18",)
     small["painting_models"] = paper.painting_models[1:] if IS_FULL else ("resnet18",)
     monkeypatch.setitem(PROFILES, "paper", replace(paper, **small))
