@@ -73,7 +73,7 @@ lab, scratch = Lab(profile, data), tempfile.TemporaryDirectory()
 root = Path(scratch.name, "photos")
 if not folder:
     pair = tagged_pair(lab.data, *lab.data.classes[:2])
-    count = 18 if profile == "demo" else 24  # of each class in each split; real photos vary more
+    count = lab.profile.audited  # of each class in each split
     for split, samples in (("train", pair.train), ("test", pair.test)):
         for label, name in enumerate(pair.classes):
             (root / split / name).mkdir(parents=True)

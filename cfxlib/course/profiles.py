@@ -12,6 +12,7 @@ class Profile:
     painting_models: tuple[str, ...] = ("resnet18",)
     shortlist: int = 64  # in sweeps and ablations; 0 keeps them exact
     every_setting: bool = False  # whether sweeps visit all ten of the paper's values
+    audited: int = 24  # photos of each class, in each split, that chapter 9 plants its faults in
     epochs: int = 0  # of fine-tuning; 0 fits the head alone
     settings: dict[str, Any] = field(default_factory=dict)  # for every method that has them
     diffusion: str = ""  # a model's name; without one, a model is trained on the data
@@ -26,7 +27,7 @@ EVERYWHERE = (
     "facebook/sam-vit-base",
 )
 PROFILES = {
-    "demo": Profile(10, 4, ("resnet18",), diffusion="toybirds", downloads=EVERYWHERE),
+    "demo": Profile(10, 4, ("resnet18",), audited=18, diffusion="toybirds", downloads=EVERYWHERE),
     "photos": Profile(
         queries=24,
         paintings=12,
